@@ -1,0 +1,1 @@
+"""Tables, views, bulk writers and queries."""

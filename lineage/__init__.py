@@ -1,0 +1,1 @@
+"""What users do with history: why, replay, rollback, fork, compare, impact, export."""

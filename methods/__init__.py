@@ -1,0 +1,1 @@
+"""The papers' rules, as pure functions over typed records."""

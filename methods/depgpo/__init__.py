@@ -1,0 +1,1 @@
+"""DepGPO: credit along read-write dependencies (Li et al., arXiv:2610.03634)."""

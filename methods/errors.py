@@ -1,0 +1,17 @@
+"""The errors that users see as one message, without a traceback."""
+
+
+class LinealError(Exception):
+    """A failure whose message names its cause and, where there is one, the fix."""
+
+
+class InputError(LinealError):
+    """Bad input or a missing prerequisite. The command line exits with 2."""
+
+
+class RunError(LinealError):
+    """A run or a check failed. The command line exits with 1."""
+
+
+class Outage(RunError):
+    """An engine, endpoint, sandbox or server is down. That is no verdict: the work stays to be retried."""

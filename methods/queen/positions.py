@@ -1,0 +1,50 @@
+"""Positions: checked on the way in, and recognised again in their mirror images."""
+
+import chess
+
+from lineal.methods.errors import InputError
+from lineal.methods.queen.scores import Score
+
+
+def read_fen(fen: str) -> chess.Board:
+    """The board of a four- or six-field FEN that a user gave."""
+    try:
+        board = chess.Board(" ".join(fen.split()))
+    except ValueError as error:
+        raise InputError(f"Not a FEN: {error}. The starting position is '{chess.STARTING_FEN}'.") from None
+    if len(fen.split()) < 2:
+        raise InputError(f"The FEN {fen!r} does not say whose move it is. Quote it, with all its fields.")
+    if not board.has_legal_en_passant():
+        board.ep_square = None
+    if status := board.status():
+        faults = ", ".join(str(fault.name).lower().replace("_", " ") for fault in status)
+        raise InputError(f"The position {fen!r} is impossible: {faults}.")
+    return board
+
+
+def position_key(board: chess.Board) -> str:
+    """One EPD for a position, its colour-swapped twin and, without castling rights, their mirror images.
+
+    The model sees a board from the side to move, and the expert also trains on mirror images. So a held-out
+    position stays unseen only if all of these do.
+    """
+    if board.turn == chess.BLACK:
+        board = board.mirror()
+    if board.castling_rights:
+        return board.epd()
+    return min(board.epd(), board.transform(chess.flip_horizontal).epd())
+
+
+def final_score(board: chess.Board) -> Score | None:
+    """The score of a finished game, which needs neither model nor engine; None while it goes on."""
+    if not any(board.generate_legal_moves()):
+        return Score(mate=0) if board.is_check() else Score(cp=0)
+    if board.is_insufficient_material() or board.halfmove_clock >= 100:
+        return Score(cp=0)
+    return None
+
+
+def after(board: chess.Board, move: chess.Move) -> chess.Board:
+    child = board.copy(stack=False)
+    child.push(move)
+    return child

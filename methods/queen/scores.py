@@ -1,0 +1,71 @@
+"""Engine scores and searches, always from the side to move."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+WIN_RATE_SLOPE = 0.00368208
+MISTAKE = 0.10
+"""A move that loses this much win rate against the engine's best is a mistake."""
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Centipawns or moves to mate, for the side to move. `mate <= 0` means that this side gets mated."""
+
+    cp: int | None = None
+    mate: int | None = None
+
+    def __post_init__(self) -> None:
+        assert (self.cp is None) != (self.mate is None), "a score is either centipawns or a mate"
+
+    @property
+    def win_rate(self) -> float:
+        if self.mate is not None:
+            return float(self.mate > 0)
+        assert self.cp is not None
+        return 0.5 + 0.5 * math.tanh(WIN_RATE_SLOPE * self.cp / 2)  # The logistic curve, without overflow.
+
+    @property
+    def order(self) -> tuple[int, int]:
+        """Sorts from worst to best, and tells apart mates whose win rates are equal."""
+        if self.mate is not None:
+            return (1 if self.mate > 0 else -1, -self.mate)
+        assert self.cp is not None
+        return (0, self.cp)
+
+    def backed_up(self) -> "Score":
+        """This score as the player who has just moved sees it, one ply earlier."""
+        if self.mate is not None:
+            return Score(mate=-self.mate if self.mate > 0 else 1 - self.mate)
+        assert self.cp is not None
+        return Score(cp=-self.cp)
+
+    def __str__(self) -> str:
+        if self.mate is not None:
+            return f"mate in {self.mate}" if self.mate > 0 else f"mated in {-self.mate}"
+        assert self.cp is not None
+        return f"{self.cp / 100:+.2f}"
+
+
+class Search(NamedTuple):
+    """A request for the engine's best `lines` lines in a position, at `nodes` nodes for each line."""
+
+    fen: str
+    nodes: int
+    lines: int = 1
+
+
+class Line(NamedTuple):
+    """One line of a search: its score, and its moves in UCI notation. A finished game has no moves."""
+
+    score: Score
+    moves: tuple[str, ...]
+
+
+Lines = tuple[Line, ...]
+"""A search's result, best first. Never empty, and shorter than asked where there are fewer legal moves."""
+
+Oracle = Callable[[Sequence[Search]], list[Lines]]
+"""Answers a batch of searches, in order."""

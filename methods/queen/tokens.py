@@ -1,0 +1,156 @@
+"""The 77 chess tokens. Squares and pieces are relative to one side, the `pov`, which is the root's side to move.
+
+A move is written without spaces, as piece, from, captured piece if any, to, promotion piece if any.
+Castling is the king's two-square move. People see SAN: `readable` converts.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import chess
+
+SQUARE_TOKENS = tuple(f"<SQUARE_{number}>" for number in range(1, 65))
+PIECE_TOKENS = tuple(f"<PIECE_{side}{letter}>" for side in "MO" for letter in "PNBRQK")
+EMPTY = "<EMPTY>"
+TOKENS = (*SQUARE_TOKENS, *PIECE_TOKENS, EMPTY)
+
+SQUARE_PATTERN = r"<SQUARE_(?:6[0-4]|[1-5][0-9]|[1-9])>"
+PIECE_PATTERN = r"<PIECE_[MO][PNBRQK]>"
+# Only a pawn that reaches a last rank takes a promotion piece, so moves need no space between them.
+_LAST_RANKS = r"<SQUARE_(?:[1-8]|5[7-9]|6[0-4])>"
+MOVE_PATTERN = (
+    rf"(?:<PIECE_[MO]P>{SQUARE_PATTERN}(?:{PIECE_PATTERN})?{_LAST_RANKS}<PIECE_[MO][NBRQ]>"
+    rf"|{PIECE_PATTERN}{SQUARE_PATTERN}(?:{PIECE_PATTERN})?{SQUARE_PATTERN})"
+)
+TOKEN = re.compile(f"{SQUARE_PATTERN}|{PIECE_PATTERN}|{EMPTY}")
+MOVE = re.compile(MOVE_PATTERN)
+
+_SQUARE_INDEX = {token: index for index, token in enumerate(SQUARE_TOKENS)}
+_PIECE_INDEX = {token: index for index, token in enumerate(PIECE_TOKENS)}
+_TURNED = {
+    **{token: SQUARE_TOKENS[index ^ 56] for token, index in _SQUARE_INDEX.items()},
+    **{token: PIECE_TOKENS[(index + 6) % 12] for token, index in _PIECE_INDEX.items()},
+    EMPTY: EMPTY,
+}
+
+
+def square_token(square: chess.Square, pov: chess.Color) -> str:
+    return SQUARE_TOKENS[square if pov == chess.WHITE else square ^ 56]
+
+
+def piece_token(piece: chess.Piece | None, pov: chess.Color) -> str:
+    if piece is None:
+        return EMPTY
+    return PIECE_TOKENS[piece.piece_type - 1 + (0 if piece.color == pov else 6)]
+
+
+def read_square(token: str, pov: chess.Color) -> chess.Square:
+    return _SQUARE_INDEX[token] if pov == chess.WHITE else _SQUARE_INDEX[token] ^ 56
+
+
+def read_piece(token: str, pov: chess.Color) -> chess.Piece:
+    index = _PIECE_INDEX[token]
+    return chess.Piece(index % 6 + 1, pov if index < 6 else not pov)
+
+
+def write_move(board: chess.Board, move: chess.Move, pov: chess.Color) -> str:
+    """A legal move on `board`, in tokens."""
+    captured = board.piece_at(move.to_square)
+    if board.is_en_passant(move):
+        captured = chess.Piece(chess.PAWN, not board.turn)
+    return (
+        piece_token(board.piece_at(move.from_square), pov)
+        + square_token(move.from_square, pov)
+        + (piece_token(captured, pov) if captured else "")
+        + square_token(move.to_square, pov)
+        + (piece_token(chess.Piece(move.promotion, board.turn), pov) if move.promotion else "")
+    )
+
+
+def write_line(board: chess.Board, moves: Iterable[chess.Move], pov: chess.Color) -> tuple[str, ...]:
+    """Legal moves that follow each other from `board`, each in tokens."""
+    board = board.copy(stack=False)
+    written = []
+    for move in moves:
+        written.append(write_move(board, move, pov))
+        board.push(move)
+    return tuple(written)
+
+
+def _named_move(written: str, pov: chess.Color) -> chess.Move:
+    tokens = TOKEN.findall(written)
+    origin, target = (read_square(token, pov) for token in tokens if token in _SQUARE_INDEX)
+    promotion = read_piece(tokens[-1], pov).piece_type if tokens[-1] in _PIECE_INDEX else None
+    return chess.Move(origin, target, promotion)
+
+
+def read_move(board: chess.Board, written: str | None, pov: chess.Color) -> chess.Move | None:
+    """The move that `written` names, or None unless it is legal and every piece in it is the right one."""
+    if written is None or not MOVE.fullmatch(written):
+        return None
+    move = _named_move(written, pov)
+    return move if board.is_legal(move) and write_move(board, move, pov) == written else None
+
+
+def read_line(board: chess.Board, written: Sequence[str], pov: chess.Color) -> list[chess.Move]:
+    """The moves of a written line, up to its first illegal one."""
+    board = board.copy(stack=False)
+    moves = []
+    for item in written:
+        move = read_move(board, item, pov)
+        if move is None:
+            break
+        moves.append(move)
+        board.push(move)
+    return moves
+
+
+def turn_round(text: str) -> str:
+    """The same text from the other side's point of view. Turning twice restores it.
+
+    Only tokens change, so prose must name sides, files and ranks through tokens, never as "my" or "rank 2".
+    """
+    return TOKEN.sub(lambda match: _TURNED[match[0]], text)
+
+
+def long_form(written: str, pov: chess.Color) -> str:
+    """A written move as `Ng1-f3`, for when it is not legal on any board at hand."""
+    move, tokens = _named_move(written, pov), TOKEN.findall(written)
+    return (
+        read_piece(tokens[0], pov).symbol().upper().replace("P", "")
+        + chess.square_name(move.from_square)
+        + ("x" if tokens[2] in _PIECE_INDEX else "-")
+        + chess.square_name(move.to_square)
+        + (f"={chess.piece_symbol(move.promotion).upper()}" if move.promotion else "")
+    )
+
+
+def readable(text: str, board: chess.Board) -> str:
+    """Prose about `board` in ordinary notation.
+
+    Prose does not say on which board a move is played. A move that directly follows another continues its
+    line; any other is tried on the root, then on the positions reached so far, latest first. A move that fits
+    none is shown in long form.
+    """
+    pov, reached, end = board.turn, [board], -1
+
+    def word(match: re.Match[str]) -> str:
+        nonlocal end
+        token = match[0]
+        if token == EMPTY:
+            return "nothing"
+        if token in _SQUARE_INDEX:
+            return chess.square_name(read_square(token, pov))
+        if token in _PIECE_INDEX:
+            piece = read_piece(token, pov)
+            return f"{chess.COLOR_NAMES[piece.color]} {chess.piece_name(piece.piece_type)}"
+        continues = end >= 0 and not text[end : match.start()].strip()
+        end = match.end()
+        for position in [reached[-1]] if continues else [board, *reversed(reached[1:])]:
+            if move := read_move(position, token, pov):
+                reached.append(position.copy(stack=False))
+                return reached[-1].san_and_push(move)
+        return long_form(token, pov)
+
+    spaced = re.compile(f"{MOVE_PATTERN}|{TOKEN.pattern}")
+    return spaced.sub(lambda match: (" " if text[: match.start()].endswith(">") else "") + word(match), text)

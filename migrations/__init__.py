@@ -1,0 +1,1 @@
+"""Alembic revisions of Lineal's database."""

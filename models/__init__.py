@@ -1,0 +1,1 @@
+"""Everything in torch, and chat endpoints. Nothing here needs a database or a scheduler."""

@@ -1,0 +1,35 @@
+"""Finds the object that a recipe names: a built-in, or a user's `module:object`."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import file_hash
+
+
+def load_component(name: str, role: str, built_in: Mapping[str, Any]) -> Any:
+    """`role` is the recipe's word for it, such as "merger". Modules are also looked for in this directory."""
+    if name in built_in:
+        return built_in[name]
+    module, _, attribute = name.partition(":")
+    if not module or not attribute:
+        raise InputError(f"There is no {role} {name!r}. Choose {', '.join(built_in)}, or a module:object.")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"The {role} {name!r} cannot be loaded: {error}.") from None
+
+
+def component_identity(name: str, role: str) -> str:
+    """What pins a component: a built-in's name, or the hash of the module that holds a user's."""
+    if ":" not in name:
+        return name
+    load_component(name, role, {})
+    return file_hash(Path(inspect.getfile(sys.modules[name.partition(":")[0]])))

@@ -1,0 +1,1 @@
+"""Prefect tasks: load by id, call a method, store in one transaction."""

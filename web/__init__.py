@@ -1,0 +1,1 @@
+"""The lineage browser: read-only pages rendered on the server."""

@@ -1,0 +1,1 @@
+"""Settings, the local servers, the checkpoint store and the MLflow mirror."""
