@@ -1,0 +1,15 @@
+"""Opens the chat model that a recipe names."""
+
+from lineal.models.chat.replies import Chat
+from lineal.recipes.chat import ChatSettings
+
+
+def open_chat(settings: ChatSettings) -> Chat:
+    """Cheap: nothing is contacted or loaded yet, and an endpoint never imports torch."""
+    if settings.base_url is not None:
+        from lineal.models.chat.endpoint import EndpointChat
+
+        return EndpointChat(settings)
+    from lineal.models.chat.local import LocalChat
+
+    return LocalChat(settings)

@@ -1,0 +1,202 @@
+"""A model behind an OpenAI-compatible endpoint.
+
+The retries are ours, because the `openai` client's own also repeat a call after an exhausted quota and cannot
+be called off once another call has found the server down.
+"""
+
+import json
+import os
+import random
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from queue import SimpleQueue
+from typing import Any
+
+import openai
+from pydantic import BaseModel, Field, ValidationError
+
+from lineal.methods.errors import InputError, Outage
+from lineal.methods.hashing import content_hash
+from lineal.models.chat.faults import Fault, read_fault
+from lineal.models.chat.replies import Reply, Request, read_reply
+from lineal.recipes.chat import ChatSettings
+
+PROBE = Request.of("Reply with the word OK.", seed=0)
+"""A request that no server refuses for its content."""
+LONGEST_BACKOFF = 60.0
+LONGEST_RETRY_AFTER = 600.0
+LONGEST_CAUSE = 400
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Message(BaseModel):
+    content: str | list[_Part] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+class EndpointChat:
+    def __init__(self, settings: ChatSettings) -> None:
+        self.settings = settings
+        self._length_field = "max_tokens"
+
+    @property
+    def identity(self) -> str:
+        """The address is left out, so that stored replies still count after a server has moved."""
+        return content_hash("endpoint", self.settings.model, self.settings.revision, self.settings.sampling)
+
+    def check(self) -> None:
+        """Makes one short call with the real settings."""
+        result = self._call(PROBE, threading.Event(), min(self.settings.retries, 2))
+        if isinstance(result, Fault):
+            raise InputError(self._describe(result))
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[tuple[int, Reply]]:
+        waiting = enumerate(requests)
+        finished: SimpleQueue[tuple[int, Reply | Fault | Exception]] = SimpleQueue()
+        stop = threading.Event()
+        failure: Exception | None = None
+        in_flight = 0
+
+        def work(index: int, request: Request) -> None:
+            try:
+                finished.put((index, self._answer(request, stop)))
+            except Exception as error:
+                finished.put((index, error))
+
+        try:
+            while True:
+                # A call starts only once the caller has taken a reply, which bounds what a crash can lose.
+                for item in islice(waiting, 0 if failure else self.settings.concurrency - in_flight):
+                    threading.Thread(target=work, args=item, daemon=True).start()  # Ctrl-C need not wait.
+                    in_flight += 1
+                if not in_flight:
+                    break
+                index, result = finished.get()
+                in_flight -= 1
+                if isinstance(result, Reply):
+                    yield index, result
+                elif failure is None:
+                    failure = Outage(self._describe(result)) if isinstance(result, Fault) else result
+                    stop.set()
+        finally:
+            stop.set()
+        if failure:
+            raise failure
+
+    def _answer(self, request: Request, stop: threading.Event) -> Reply | Fault:
+        result = self._call(request, stop, self.settings.retries)
+        if isinstance(result, Reply) or result.kind != "invalid":
+            return result
+        # Servers word "too long" and "no such option" in many ways, under one status. Only the first is a
+        # verdict on this request, and a harmless request with the same settings tells the two apart.
+        probe = self._call(PROBE, stop, self.settings.retries)
+        return probe if isinstance(probe, Fault) else Reply(rejection="refused", detail=result.cause)
+
+    def _call(self, request: Request, stop: threading.Event, retries: int) -> Reply | Fault:
+        attempt = 0
+        while True:
+            result = self._post(request)
+            if isinstance(result, Reply):
+                return result
+            fault = replace(result, cause=" ".join(self._masked(result.cause).split())[:LONGEST_CAUSE])
+            if fault.kind != "passing" or attempt == retries:
+                return fault
+            if fault.retry_after > LONGEST_RETRY_AFTER:
+                return replace(fault, fix=f"It asks for a wait of {fault.retry_after:.0f} s.")
+            backoff = min(self.settings.backoff * 2**attempt, LONGEST_BACKOFF)
+            if stop.wait(max(backoff, fault.retry_after) * random.SystemRandom().uniform(1, 1.25)):
+                return fault
+            attempt += 1
+
+    def _post(self, request: Request) -> Reply | Fault:
+        body = self._body(request)
+        try:
+            return self._read(self._client.post("/chat/completions", body=body, cast_to=object))
+        except (ValidationError, json.JSONDecodeError, UnicodeDecodeError):
+            return Fault("passing", "its answer is not a chat completion", "Check base_url and the server.")
+        except openai.APIError as error:
+            # OpenAI's reasoning models take only the newer name, and some other servers only the older.
+            if "max_tokens" in body and (error.code, error.param) == ("unsupported_parameter", "max_tokens"):
+                self._length_field = "max_completion_tokens"
+                return self._post(request)
+            return read_fault(error, self.settings)
+
+    def _body(self, request: Request) -> dict[str, Any]:
+        settings = self.settings
+        body = {
+            "model": settings.model,
+            "messages": [{"role": role, "content": content} for role, content in request.messages],
+            "seed": request.seed % 2**31,  # Some servers hold it in 32 bits.
+            self._length_field: settings.max_tokens,
+            "temperature": settings.temperature,
+            "reasoning_effort": settings.reasoning_effort,
+            **settings.extra_body,
+            "chat_template_kwargs": settings.template_options or None,
+        }
+        return {name: value for name, value in body.items() if value is not None}
+
+    def _read(self, answer: object) -> Reply | Fault:
+        completion = _Completion.model_validate(answer)
+        choice, usage = completion.choices[0], completion.usage or _Usage()
+        if choice.finish_reason in ("error", "abort"):
+            return Fault("passing", "the server gave up in mid-reply", "Check the server.")
+        message, content = choice.message, choice.message.content or ""
+        return read_reply(
+            content if isinstance(content, str) else "".join(part.text for part in content),
+            choice.finish_reason,
+            usage.prompt_tokens,
+            usage.completion_tokens,
+            reasoning=message.reasoning or message.reasoning_content or "",
+            refusal=self._masked(message.refusal or ""),
+        )
+
+    @cached_property
+    def _key(self) -> str | None:
+        name = self.settings.key_variable
+        if name is None:
+            return None
+        key = os.environ.get(name, "").strip()
+        if not key:
+            raise InputError(f"{name} is not set. Export the key for {self.settings.base_url} in it.")
+        if not (key.isascii() and key.isprintable()):
+            raise InputError(f"{name} holds characters that no key has. Export the key alone.")
+        return key
+
+    @cached_property
+    def _client(self) -> openai.OpenAI:
+        # Given no key, the client would send OPENAI_API_KEY to whichever server the recipe names.
+        return openai.OpenAI(
+            base_url=self.settings.base_url,
+            api_key=self._key or "none",
+            timeout=openai.Timeout(self.settings.timeout, connect=min(self.settings.timeout, 10)),
+            max_retries=0,
+        )
+
+    def _masked(self, text: str) -> str:
+        return text.replace(self._key, "***") if self._key else text
+
+    def _describe(self, fault: Fault) -> str:
+        return f"{self.settings.model} at {self.settings.base_url} failed: {fault.cause}. {fault.fix}"

@@ -1,0 +1,81 @@
+"""What is asked of a chat model, what comes back, and which replies are no answer."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+Rejection = Literal["empty", "cut_off", "refused"]
+
+
+class Message(NamedTuple):
+    role: str
+    content: str
+
+
+class Request(NamedTuple):
+    messages: tuple[Message, ...]
+    seed: int
+
+    @classmethod
+    def of(cls, prompt: str, seed: int, system: str | None = None) -> "Request":
+        """One user message, after a system message if there is one."""
+        return cls((*([Message("system", system)] if system else []), Message("user", prompt)), seed)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A finished call, worth storing also when it is rejected. A count is None if the server gave none."""
+
+    text: str = ""
+    reasoning: str = ""
+    finish_reason: str | None = None
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    """Reasoning included."""
+    rejection: Rejection | None = None
+    detail: str = ""
+    """Why the request was refused, in the server's words."""
+
+
+class Chat(Protocol):
+    @property
+    def identity(self) -> str:
+        """A hash of the model and of the settings that affect its replies. It holds no secret."""
+
+    def check(self) -> None:
+        """Raises InputError unless the model can be used as it is set up."""
+
+    def complete(self, requests: Iterable[Request]) -> Iterator[tuple[int, Reply]]:
+        """Yields (the request's index, its reply) as each call finishes, in any order.
+
+        On an outage no new call starts, the replies still in flight are yielded, and then Outage is raised.
+        """
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """(reasoning, answer). A template may have opened the thought itself, and a model may never close it."""
+    content = content.strip()
+    thought, closed, answer = content.partition("</think>")
+    if closed or content.startswith("<think>"):
+        return thought.removeprefix("<think>").strip(), answer.strip()
+    return "", content
+
+
+def read_reply(
+    content: str,
+    finish_reason: str | None,
+    prompt_tokens: int | None,
+    completion_tokens: int | None,
+    reasoning: str = "",
+    refusal: str = "",
+) -> Reply:
+    inline, text = split_reasoning(content)
+    reasoning = "\n\n".join(part for part in (reasoning.strip(), inline) if part)
+    rejection: Rejection | None = None
+    if refusal or finish_reason == "content_filter":
+        rejection = "refused"
+    elif finish_reason == "length":
+        rejection = "cut_off"
+    elif not text:
+        rejection = "empty"
+    return Reply(text, reasoning, finish_reason, prompt_tokens, completion_tokens, rejection, refusal)
