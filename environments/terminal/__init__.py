@@ -1,0 +1,1 @@
+"""A traced terminal in a sandbox, and the task formats that it runs."""

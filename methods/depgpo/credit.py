@@ -1,0 +1,204 @@
+"""DepGPO's credit: q(c) for each command and a factor for each step, from a trajectory's evidence alone.
+
+docs/credit.md states the rules, and marks those that settle what the paper leaves open.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import networkx as nx
+
+from lineal.methods.depgpo.evidence import Evidence
+from lineal.methods.depgpo.graph import Edge, dependency_graph, find_edges
+from lineal.methods.depgpo.ownership import History, Marker, with_parents
+from lineal.methods.depgpo.settings import CreditSettings
+from lineal.methods.depgpo.weights import step_factors
+from lineal.methods.errors import InputError
+
+Fallback = Literal["no_relevant_write", "equal_credit", "incomplete_trace"]
+
+
+class WrittenLine(NamedTuple):
+    """A line, numbered from 1 as it stood when written, or a `marker`, which has neither number nor text.
+
+    It `reaches` E by being there at the end, or else through the command `via`, which read it.
+    """
+
+    path: bytes
+    number: int | None
+    text: bytes
+    marker: Marker | None
+    reaches: bool
+    via: int | None
+
+
+class Contribution(NamedTuple):
+    """What a write, `distance` edges on, adds to a read's credit."""
+
+    write: int
+    distance: int
+    credit: float
+
+
+@dataclass(frozen=True, slots=True)
+class CommandCredit:
+    """q(c) with its reasons: a write's `lines`, or its `services` in E ("port 80"); a read's `contributions`."""
+
+    command: int
+    kind: Literal["read", "write"]
+    credit: float
+    lines: tuple[WrittenLine, ...] = ()
+    services: tuple[str, ...] = ()
+    contributions: tuple[Contribution, ...] = ()
+
+    @property
+    def lines_reaching(self) -> int:
+        return sum(line.reaches for line in self.lines)
+
+
+@dataclass(frozen=True, slots=True)
+class Credit:
+    """One entry of `commands` for each command, and of `step_credits` and `factors` for each step.
+
+    With a `fallback` every factor is 1. `weights.step_weights` turns factors into weights.
+    """
+
+    commands: tuple[CommandCredit, ...]
+    edges: tuple[Edge, ...]
+    step_credits: tuple[float, ...]
+    factors: tuple[float, ...]
+    fallback: Fallback | None
+
+
+def assign_credit(evidence: Evidence, settings: CreditSettings | None = None) -> Credit:
+    """The whole rule. It needs no sandbox, and gives the same result for the same rows in any order."""
+    settings = settings or CreditSettings()
+    _check(evidence)
+    history = History(evidence)
+    edges = find_edges(evidence, history, extended=settings.rules == "extended")
+    writes = _write_credits(evidence, history, edges, settings)
+    graph = dependency_graph(len(evidence.commands), edges)
+    relevant = {index: write.credit for index, write in writes.items() if write.credit}
+    commands = tuple(
+        writes.get(command.index) or _read_credit(command.index, graph, relevant, settings)
+        for command in evidence.commands
+    )
+    by_step: defaultdict[int, list[float]] = defaultdict(list)
+    for command, result in zip(evidence.commands, commands, strict=True):
+        by_step[command.step].append(result.credit)
+    credits = tuple(math.fsum(by_step.get(step, ())) for step in range(evidence.steps))
+    factors = step_factors(credits, by_step.keys(), settings.floor)
+    if factors and relevant and not evidence.incomplete:
+        return Credit(commands, edges, credits, factors, None)
+    fallback: Fallback = "equal_credit" if relevant else "no_relevant_write"
+    ones = (1.0,) * evidence.steps
+    return Credit(commands, edges, credits, ones, "incomplete_trace" if evidence.incomplete else fallback)
+
+
+def _check(evidence: Evidence) -> None:
+    for place, command in enumerate(evidence.commands):
+        if command.index != place or not 0 <= command.step < evidence.steps:
+            raise InputError(
+                f"Command {place} of the evidence has index {command.index} and step {command.step}. "
+                f"Number commands in order from 0, and steps from 0 to {evidence.steps - 1}."
+            )
+    for rows in (evidence.versions, evidence.reads, evidence.probes, evidence.ports, evidence.processes):
+        for row in rows:
+            if not -1 <= row.command < len(evidence.commands):
+                raise InputError(
+                    f"A {type(row).__name__} names command {row.command}, which the evidence lacks."
+                )
+
+
+def _checked_services(evidence: Evidence) -> dict[int, list[str]]:
+    """For each command that listens or leaves a process running, those of its ports and processes in E."""
+    checked = {(row.kind, row.number) for row in evidence.checked}
+    listens = sorted((row.command, row.port) for row in evidence.ports if row.action == "listen")
+    services: dict[int, list[str]] = {command: [] for command, _ in listens}
+    for port, command in {port: command for command, port in listens}.items():
+        if ("port", port) in checked:
+            services[command].append(f"port {port}")
+    for process in sorted(evidence.processes, key=lambda row: row.pid):
+        names = services.setdefault(process.command, [])
+        if ("process", process.pid) in checked:
+            names.append(f"process {process.pid}")
+    return services
+
+
+def _write_credits(
+    evidence: Evidence, history: History, edges: tuple[Edge, ...], settings: CreditSettings
+) -> dict[int, CommandCredit]:
+    """Goes backwards, since whether a line reaches E depends only on later commands."""
+    extended = settings.rules == "extended"
+    services = _checked_services(evidence)
+    reaching = _lines_in_checked_files(evidence, history, extended)
+    clients: defaultdict[int, list[Edge]] = defaultdict(list)
+    for edge in edges:
+        if edge.kind == "port":
+            clients[edge.source].append(edge)
+    writes: dict[int, CommandCredit] = {}
+    for index in reversed(range(len(evidence.commands))):
+        if index not in history.changes and index not in services:
+            continue
+        lines = _written_lines(history, index, reaching)
+        used = [edge for edge in clients[index] if edge.target in writes and writes[edge.target].credit]
+        served = tuple(dict.fromkeys([*services.get(index, ()), *(edge.via.decode() for edge in used)]))
+        share = sum(line.reaches for line in lines) / len(lines) if lines else float(bool(served))
+        if extended and served:
+            share = 1.0
+        if share and (lines or extended):
+            _relay(history, index, reaching, extended)
+        credit = float(share > 0) if settings.binary else share
+        writes[index] = CommandCredit(
+            index, "write", credit if settings.verifier_filter else 1.0, lines, served
+        )
+    return writes
+
+
+def _lines_in_checked_files(evidence: Evidence, history: History, extended: bool) -> dict[int, int | None]:
+    paths = {row.path for row in evidence.checked if row.path is not None}
+    if extended:
+        paths = {parent for path in paths for parent in with_parents(path)}
+    files = [history.files[path] for path in paths if path in history.files]
+    return dict.fromkeys(line for file in files for line in (*file.ids, *file.markers))
+
+
+def _written_lines(
+    history: History, command: int, reaching: dict[int, int | None]
+) -> tuple[WrittenLine, ...]:
+    lines = []
+    for _, path, ids, places, texts, marker in history.changes.get(command, ()):
+        if marker:
+            lines.append(WrittenLine(path, None, b"", marker, ids[0] in reaching, reaching.get(ids[0])))
+        else:
+            lines += [
+                WrittenLine(path, place + 1, text, None, line in reaching, reaching.get(line))
+                for line, place, text in zip(ids, places, texts, strict=True)
+            ]
+    return tuple(lines)
+
+
+def _relay(history: History, command: int, reaching: dict[int, int | None], extended: bool) -> None:
+    """Something that `command` wrote reaches E, so what it read elsewhere, and left standing, does too."""
+    written = {change.path for change in history.changes.get(command, ())}
+    readings = history.readings.get(command, []) + (history.surroundings.get(command, []) if extended else [])
+    for path, ids in readings:
+        if written != {path}:
+            fresh = set(ids).difference(reaching) - history.overwritten.get(command, set())
+            reaching.update({line: command for line in fresh if history.owners[line] < command})
+
+
+def _read_credit(
+    command: int, graph: "nx.DiGraph[int]", relevant: dict[int, float], settings: CreditSettings
+) -> CommandCredit:
+    if not settings.read_credit:
+        return CommandCredit(command, "read", 0.0)
+    distances = nx.single_source_shortest_path_length(graph, command)
+    parts = tuple(
+        Contribution(write, distance, settings.beta**distance * relevant[write])
+        for write, distance in sorted(distances.items())
+        if write in relevant
+    )
+    return CommandCredit(command, "read", math.fsum(part.credit for part in parts), contributions=parts)

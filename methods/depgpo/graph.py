@@ -1,0 +1,73 @@
+"""The dependency graph of a trajectory's commands. Edges point forward, so it has no cycle."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import networkx as nx
+
+from lineal.methods.depgpo.evidence import Evidence
+from lineal.methods.depgpo.mentions import reuses
+from lineal.methods.depgpo.ownership import History
+
+EdgeKind = Literal["file", "stdout", "directory", "port"]
+"""The last two arise under the extended rules only."""
+
+
+@dataclass(frozen=True, slots=True, order=True)
+class Edge:
+    """`target` depends on `source`. There is one edge of a kind for a pair; `via` is its first path or port."""
+
+    source: int
+    target: int
+    kind: EdgeKind
+    via: bytes
+
+
+def find_edges(evidence: Evidence, history: History, extended: bool = False) -> tuple[Edge, ...]:
+    """Sorted by source, target and kind."""
+    links = [*_file_links(history, extended), *((a, b, "stdout", via) for a, b, via in reuses(evidence))]
+    if extended:
+        links += [*_directory_links(evidence), *_port_links(evidence)]
+    first = {(a, b, kind): via for a, b, kind, via in sorted(links, reverse=True) if 0 <= a < b}
+    return tuple(Edge(a, b, kind, via) for (a, b, kind), via in reversed(first.items()))  # type: ignore[arg-type]
+
+
+def dependency_graph(commands: int, edges: tuple[Edge, ...]) -> "nx.DiGraph[int]":
+    """The commands, by index, with their edges of every kind."""
+    graph: nx.DiGraph[int] = nx.DiGraph()
+    graph.add_nodes_from(range(commands))
+    graph.add_edges_from((edge.source, edge.target) for edge in edges)
+    return graph
+
+
+def _file_links(history: History, extended: bool) -> Iterator[tuple[int, int, str, bytes]]:
+    for readings in (history.readings, history.surroundings) if extended else (history.readings,):
+        for reader, files in readings.items():
+            for path, ids in files:
+                for writer in set(map(history.owners.__getitem__, ids)):
+                    yield writer, reader, "file", path
+
+
+def _directory_links(evidence: Evidence) -> Iterator[tuple[int, int, str, bytes]]:
+    """From the command that moved the shell, to each later one that names something relative to there."""
+    touched: dict[int, set[bytes]] = {command.index: set() for command in evidence.commands}
+    for row in (*evidence.probes, *evidence.versions, *evidence.reads):
+        touched.get(row.command, set()).add(row.path)
+    mover = -1
+    for before, command in zip(evidence.commands, evidence.commands[1:], strict=False):
+        if command.directory != before.directory:
+            mover = before.index
+        text = command.text.encode(errors="replace")
+        inside = command.directory.rstrip(b"/") + b"/"
+        if any((path + b"/").startswith(inside) and path not in text for path in touched[command.index]):
+            yield mover, command.index, "directory", command.directory
+
+
+def _port_links(evidence: Evidence) -> Iterator[tuple[int, int, str, bytes]]:
+    listeners: dict[int, int] = {}
+    for row in sorted(evidence.ports, key=lambda row: (row.command, row.action == "connect")):
+        if row.action == "listen":
+            listeners[row.port] = row.command
+        elif row.port in listeners:
+            yield listeners[row.port], row.command, "port", b"port %d" % row.port

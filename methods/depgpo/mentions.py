@@ -1,0 +1,69 @@
+"""Finds where a command's text reuses a path or a port that an earlier command printed."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from lineal.methods.depgpo.evidence import Command, Evidence
+
+WORD = re.compile(rb"[\w./+@%~\x80-\xff-]+")
+QUOTED = re.compile(rb"""'([^'\n]{1,4096})'|"([^"\n]{1,4096})"|`([^`\n]{1,4096})`""")
+ESCAPE_CODE = re.compile(rb"\x1b\[[0-9;]{0,32}[A-Za-z]")
+URL_HOST = re.compile(rb"://[\w.-]*")
+NUMBER = re.compile(rb"(?<![\w.])\d{1,5}(?!\w|\.\d)")
+SHOWN_PORT = re.compile(
+    rb"(?:(?:localhost|\d\.\d{1,3}\.\d{1,3}|[\]*:]|//[\w.-]{1,253}):|(?:(?<![a-z])port|listen)[\s\"':=]{1,6})"
+    rb"(\d{1,5})(?!\w|\.\d)",
+    re.IGNORECASE,
+)
+LONGEST_PATH = 4096
+
+
+def words(text: bytes) -> set[bytes]:
+    """Whatever in a text could be a path, without a leading ./ or trailing punctuation."""
+    found = set(WORD.findall(URL_HOST.sub(b" x", text)))
+    found.update(b"".join(groups) for groups in QUOTED.findall(text))
+    return {_tidy(word) for word in found if len(word) <= LONGEST_PATH} - {b""}
+
+
+def _tidy(word: bytes) -> bytes:
+    return word.rstrip(b"./").removeprefix(b"./")
+
+
+def _endings(path: bytes) -> list[bytes]:
+    """/a/b, a/b and b: the ways in which a listing may show one path."""
+    parts = path.split(b"/")
+    return [b"/".join(parts[start:]) for start in range(max(0, len(parts) - 32), len(parts))]
+
+
+def named_paths(command: Command) -> set[tuple[bytes, bytes]]:
+    """Each word of a command's text, with the absolute path that it would name."""
+    text = command.text.encode(errors="replace")
+    return {(word, posixpath.normpath(posixpath.join(command.directory, word))) for word in words(text)}
+
+
+def reuses(evidence: Evidence) -> Iterator[tuple[int, int, bytes]]:
+    """(printer, user, what) for each reuse that the instruction does not explain. The latest printer counts."""
+    instruction = evidence.instruction.encode(errors="replace")
+    given = {ending for word in words(instruction) for ending in _endings(word)}
+    given.update(NUMBER.findall(instruction))
+    listened = {b"%d" % row.port for row in evidence.ports if row.action == "listen"}
+    touched: defaultdict[int, set[bytes]] = defaultdict(set)
+    for probe in evidence.probes:
+        touched[probe.command].add(probe.path)
+    paths: dict[bytes, int] = {}
+    ports: dict[bytes, int] = {}
+    for command in evidence.commands:
+        for word, path in sorted(named_paths(command)):
+            if word not in given and (word.startswith(b"/") or path in touched[command.index]):
+                printers = [paths[name] for name in {word, *_endings(path)} - given if name in paths]
+                if printers:
+                    yield max(printers), command.index, path
+        for number in sorted(set(NUMBER.findall(command.text.encode(errors="replace"))) - given):
+            if number in ports:
+                yield ports[number], command.index, b"port " + number
+        output = ESCAPE_CODE.sub(b"", command.output)
+        printed = words(output) | {_tidy(line) for line in output.split(b"\n") if b" " in line}
+        paths.update(dict.fromkeys(printed, command.index))
+        ports.update(dict.fromkeys([*SHOWN_PORT.findall(output), *(listened & printed)], command.index))

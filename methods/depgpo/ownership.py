@@ -1,0 +1,174 @@
+"""Replays a trajectory's file versions, to find who wrote each line and who read it.
+
+A line is a number that stays with it as it shifts. A change that writes no line is a marker, numbered likewise.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from lineal.methods.depgpo.diff import common_ends, kept_lines, split_lines
+from lineal.methods.depgpo.evidence import INITIAL, Evidence, FileVersion, Read
+
+Marker = Literal["created", "deleted", "content", "mode", "removed_lines"]
+
+
+class Change(NamedTuple):
+    """What one version wrote: the lines `ids`, which were then at `places` and read `texts`, or one marker."""
+
+    command: int
+    path: bytes
+    ids: range
+    places: list[int]
+    texts: list[bytes]
+    marker: Marker | None = None
+
+
+@dataclass(slots=True)
+class File:
+    """A path's present state. `markers` holds each standing marker, with the lines that it removed."""
+
+    version: FileVersion
+    texts: list[bytes] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    markers: dict[int, tuple[Marker, frozenset[bytes]]] = field(default_factory=dict)
+
+
+class Reading(NamedTuple):
+    """The lines and markers that a command read in one file."""
+
+    path: bytes
+    ids: list[int]
+
+
+class History:
+    """The whole replay. `owners` gives each line's writer, and `files` the state at the end."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.owners: list[int] = []
+        self.files: dict[bytes, File] = {}
+        self.changes: defaultdict[int, list[Change]] = defaultdict(list)
+        self.readings: defaultdict[int, list[Reading]] = defaultdict(list)
+        self.overwritten: defaultdict[int, set[int]] = defaultdict(set)
+        self.surroundings: defaultdict[int, list[Reading]] = defaultdict(list)
+        """The markers of the directories above what a command touched, and of the paths that it probed."""
+        moments: defaultdict[int, tuple[list[Read], list[FileVersion], set[bytes]]]
+        moments = defaultdict(lambda: ([], [], set()))
+        for read in evidence.reads:
+            moments[read.during][0].append(read)
+        for version in evidence.versions:
+            moments[version.during][1].append(version)
+        for probe in evidence.probes:
+            moments[probe.command][2].add(probe.path)
+        for during, (reads, versions, probed) in sorted(moments.items()):
+            self._look_around(during, probed | {row.path for row in versions if row.command == during})
+            self._replay(reads, sorted(versions, key=lambda version: version.path))
+
+    def _look_around(self, command: int, paths: set[bytes]) -> None:
+        for path in sorted({parent for path in paths for parent in with_parents(path)}):
+            file = self.files.get(path)
+            if file and file.markers and file.version.kind != "absent":
+                self.surroundings[command].append(Reading(path, list(file.markers)))
+
+    def _replay(self, reads: list[Read], versions: list[FileVersion]) -> None:
+        moves = [Read(row.command, row.during, row.renamed_from) for row in versions if row.renamed_from]
+        for read in reads + moves:
+            if file := self.files.get(read.path):
+                ids = file.ids[read.start : read.stop] + list(file.markers)
+                self.readings[read.command].append(Reading(read.path, ids))
+        sources = {move.path for move in moves}
+        for version in versions:
+            if version.path in sources or version.renamed_from:
+                self.files.pop(version.path, None)
+            self._apply(version)
+
+    def _apply(self, version: FileVersion) -> None:
+        old = self.files.get(version.path) or File(FileVersion(INITIAL, INITIAL, version.path, "absent"))
+        new = self.files[version.path] = File(version)
+        if version.kind == "text":
+            new.texts = split_lines(version.content)
+        places, removed = self._carry_lines(old, new)
+        written = [new.texts[place] for place in places]
+        new.markers = _standing_markers(old, new, written, len(removed))
+        if version.kind != "absent":
+            self.overwritten[version.command].update(old.ids[place] for place in removed)
+        marker = (
+            None if places or version.command == INITIAL else _marker(old.version, version, bool(removed))
+        )
+        ids = range(len(self.owners), len(self.owners) + (1 if marker else len(places)))
+        self.owners += [version.command] * len(ids)
+        for place, line in zip(places, ids, strict=False):
+            new.ids[place] = line
+        if marker:
+            new.markers[ids[0]] = (marker, frozenset(old.texts[place] for place in removed))
+        if ids:
+            self.changes[version.command].append(
+                Change(version.command, version.path, ids, places, written, marker)
+            )
+
+    @staticmethod
+    def _carry_lines(old: File, new: File) -> tuple[list[int], list[int]]:
+        """Gives surviving lines their ids. Returns the places of the new lines, and of the old ones now gone."""
+        head, tail = common_ends(old.texts, new.texts)
+        old_end, new_end = len(old.texts) - tail, len(new.texts) - tail
+        kept = kept_lines(old.texts[head:old_end], new.texts[head:new_end])
+        new.ids = old.ids[:head] + [-1] * (new_end - head) + old.ids[old_end:]
+        for place, source in kept.items():
+            new.ids[head + place] = old.ids[head + source]
+        sources = set(kept.values())
+        return (
+            [place for place in range(head, new_end) if place - head not in kept],
+            [place for place in range(head, old_end) if place - head not in sources],
+        )
+
+
+def with_parents(path: bytes) -> list[bytes]:
+    """A path and every directory above it, except the root."""
+    parts = path.split(b"/")
+    return [b"/".join(parts[:end]) for end in range(2, len(parts) + 1)]
+
+
+def _marker(old: FileVersion, new: FileVersion, removed_lines: bool) -> Marker | None:
+    if new.kind == "absent":
+        return None if old.kind == "absent" else "deleted"
+    if old.kind == "absent":
+        return "content" if new.kind in ("opaque", "symlink") else "created"
+    if new.kind == "text" and removed_lines:
+        return "removed_lines"
+    if (old.kind, old.content) != (new.kind, new.content):
+        return "content"
+    return "mode" if old.mode != new.mode else None
+
+
+def _standing_markers(
+    old: File, new: File, written: list[bytes], removed: int
+) -> dict[int, tuple[Marker, frozenset[bytes]]]:
+    """The old markers that this version does not undo."""
+    before, after = old.version, new.version
+    if before.kind != after.kind:
+        return {}
+    replaced = bool(written) and removed == len(old.texts) > 0
+
+    def stands(marker: Marker, lines: frozenset[bytes]) -> bool:
+        if marker == "mode":
+            return before.mode == after.mode
+        if marker == "content":
+            return before.content == after.content
+        if marker == "removed_lines":
+            return not replaced and not lines.issubset(written)
+        return True
+
+    return {line: marker for line, marker in old.markers.items() if stands(*marker)}
+
+
+def line_owners(evidence: Evidence) -> dict[bytes, list[tuple[bytes, int | None]]]:
+    """Every changed text file at the end: each line with the command that wrote it, or None for the task's own."""
+    history = History(evidence)
+    return {
+        path: [
+            (text, None if history.owners[line] == INITIAL else history.owners[line])
+            for text, line in zip(file.texts, file.ids, strict=True)
+        ]
+        for path, file in sorted(history.files.items())
+        if file.version.kind == "text"
+    }

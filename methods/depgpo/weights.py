@@ -1,0 +1,36 @@
+"""From step credits to factors, and from factors to the weights that multiply a trajectory's advantage."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from lineal.methods.errors import InputError
+
+EQUAL = 1e-12
+"""Credits this close differ by rounding alone, which normalising would blow up into a full-sized signal."""
+
+
+def step_factors(
+    credits: Sequence[float], traced: Collection[int], floor: float = 0.0
+) -> tuple[float, ...] | None:
+    """f(t) for every step, or None where the `traced` steps all have the same credit. Other steps get 1."""
+    least = min((credits[step] for step in traced), default=0.0)
+    spread = math.fsum(credits[step] - least for step in traced)
+    if spread <= EQUAL:
+        return None
+    factors = [1.0] * len(credits)
+    for step in traced:
+        factors[step] = floor + (1 - floor) * len(traced) * (credits[step] - least) / spread
+    return tuple(factors)
+
+
+def step_weights(factors: Sequence[float], tokens: Sequence[int]) -> tuple[float, ...]:
+    """w(t), whose mean over tokens is 1. `tokens` counts each step's tokens in the loss."""
+    if len(factors) != len(tokens) or any(count < 0 for count in tokens):
+        raise InputError(
+            f"Give one token count, 0 or more, for each of the {len(factors)} steps: got {tokens}."
+        )
+    mass = math.fsum(factor * count for factor, count in zip(factors, tokens, strict=True))
+    if mass == 0:  # No step with credit has a token to carry it.
+        return (1.0,) * len(factors)
+    scale = sum(tokens) / mass
+    return tuple(factor * scale for factor in factors)
