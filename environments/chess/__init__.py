@@ -1,0 +1,1 @@
+"""Chess outside the model: engines, users' files, generated endgames and matches."""

@@ -1,0 +1,227 @@
+"""UCI engine processes that are restarted when they crash or hang, and never outlive Python."""
+
+import contextlib
+import os
+import re
+import select
+import shlex
+import signal
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from lineal.methods.errors import InputError, Outage
+
+Job = TypeVar("Job")
+Answer = TypeVar("Answer")
+Options = Mapping[str, str | int | bool]
+
+PATIENCE = 60.0
+"""Seconds that an engine gets for any answer, on top of the time that its nodes need."""
+ERROR_BUDGET = 5
+MAX_REPLY_BYTES = 64 << 20
+
+_NAME = re.compile(r"^id name (.+?)\s*$", re.MULTILINE)
+_OPTION = re.compile(r"^option name (.+?) type ", re.MULTILINE)
+
+
+class EngineFailure(Exception):
+    """An engine ended, fell silent or answered nonsense. A new process may do better."""
+
+
+class Engine:
+    """One process, in a process group that ends when we do.
+
+    A busy or stuck engine does not notice that its input was closed. So a shell in its group waits on a
+    pipe that only we hold, and kills the group when that closes, as it does even on SIGKILL.
+    """
+
+    def __init__(self, command: Sequence[str], patience: float) -> None:
+        self.name = os.path.basename(command[0])
+        self._patience = patience
+        self._known_options: list[str] = []
+        self._options: dict[str, str | int | bool] = {}
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "read line; kill -s KILL 0"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+                process_group=self._guard.pid,
+            )
+        except OSError as error:
+            self._guard.communicate()
+            raise EngineFailure(f"it could not be started ({error.strerror})") from None
+        assert self._process.stdin and self._process.stdout
+        self._input, self._output = self._process.stdin, self._process.stdout
+        self._poll = select.poll()
+        self._poll.register(self._output, select.POLLIN)
+
+    def greet(self) -> None:
+        greeting = self.ask("uci\n", "uciok")
+        if named := _NAME.search(greeting):
+            self.name = named[1]
+        self._known_options = _OPTION.findall(greeting)
+
+    def configure(self, options: Options) -> None:
+        """Sets the options that changed. An engine would ignore a misspelt one, and play at full strength."""
+        for name, value in options.items():
+            if self._options.get(name) == value:
+                continue
+            if name.lower() not in map(str.lower, self._known_options):
+                known = ", ".join(self._known_options) or "none"
+                raise InputError(f"{self.name} has no option {name!r}. Its options are: {known}.")
+            self._send(
+                f"setoption name {name} value {str(value).lower() if type(value) is bool else value}\n"
+            )
+            self._options[name] = value
+
+    def _send(self, commands: str) -> None:
+        try:
+            self._input.write(commands.encode())
+        except OSError:
+            raise EngineFailure("it ended") from None
+
+    def ask(self, commands: str, until: str, seconds: float = 0) -> str:
+        """Sends commands, and returns the output up to and including a line that starts with `until`."""
+        self._send(commands)
+        allowed = self._patience + seconds
+        deadline, marker = time.monotonic() + allowed, f"\n{until}".encode()
+        reply = bytearray(b"\n")
+        while True:
+            left = deadline - time.monotonic()
+            if left <= 0 or not self._poll.poll(min(left, 86_400) * 1000):
+                raise EngineFailure(f"it gave no '{until}' within {allowed:.3g} s")
+            if not (chunk := self._output.read(1 << 16)):
+                raise EngineFailure("it ended")
+            unread = reply.rfind(b"\n")
+            reply += chunk
+            if (found := reply.find(marker, unread)) >= 0 and (end := reply.find(b"\n", found + 1)) >= 0:
+                return reply[1:end].decode(errors="replace")
+            if len(reply) > MAX_REPLY_BYTES:
+                raise EngineFailure(f"it wrote over {MAX_REPLY_BYTES >> 20} MB without a '{until}'")
+
+    def kill(self) -> None:
+        # The group's id is safe to use until the guard has been waited for.
+        if self._guard.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._guard.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        self._process.kill()
+        self._process.wait()
+        self._input.close()
+        self._output.close()
+        if self._guard.returncode is None:
+            self._guard.communicate()
+
+
+class Engines:
+    """Up to `workers` processes of one engine, which share out jobs. They start when first needed."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        options: Options,
+        workers: int = 1,
+        patience: float = PATIENCE,
+        error_budget: int = ERROR_BUDGET,
+    ) -> None:
+        if workers < 1:
+            raise InputError(f"An engine needs at least one worker, not {workers}.")
+        self._command, self._options = command, options
+        self._patience, self._error_budget = patience, error_budget
+        self._engines: list[Engine | None] = [None] * workers
+        self._lock = threading.Lock()
+        self.name = ""
+        self.restarts = 0
+        try:
+            self._engines[0] = self._start()
+        except EngineFailure as failure:
+            raise InputError(
+                f"{shlex.join(command)} does not work as a UCI engine: {failure}. "
+                "Check that it runs on this machine and answers the command 'uci'."
+            ) from None
+
+    def _start(self) -> Engine:
+        engine = Engine(self._command, self._patience)
+        try:
+            engine.greet()
+            engine.configure(self._options)
+            engine.ask("isready\n", "readyok")
+        except BaseException:
+            engine.close()
+            raise
+        self.name = engine.name
+        return engine
+
+    def map(self, work: Callable[[Engine, Job], Answer], jobs: Sequence[Job]) -> list[Answer]:
+        """Answers in order. A job whose engine fails is tried again on a new one, within the error budget."""
+        waiting = deque(enumerate(jobs))
+        answers: dict[int, Answer] = {}
+        failures: list[EngineFailure] = []
+        stopped = threading.Event()
+
+        def attempt(slot: int, index: int, job: Job) -> None:
+            while not stopped.is_set():
+                try:
+                    engine = self._engines[slot] = self._engines[slot] or self._start()
+                    answers[index] = work(engine, job)
+                    return
+                except EngineFailure as failure:
+                    self._discard(slot)
+                    failures.append(failure)
+                    if len(failures) > self._error_budget:
+                        raise Outage(
+                            f"{self.name} failed {len(failures)} times in one batch, last on {job}: "
+                            f"{failure}. Check its memory and its binary, then run again."
+                        ) from None
+                    self.restarts += 1
+
+        def serve(slot: int) -> None:
+            try:
+                while not stopped.is_set():
+                    try:
+                        index, job = waiting.popleft()
+                    except IndexError:
+                        return
+                    attempt(slot, index, job)
+            except BaseException:
+                stopped.set()
+                raise
+
+        slots = range(min(len(self._engines), len(jobs)))
+        with self._lock, ThreadPoolExecutor(len(self._engines)) as threads:
+            try:
+                list(threads.map(serve, slots))
+            except BaseException:
+                # Ctrl-C must not wait for the searches in progress.
+                stopped.set()
+                for engine in filter(None, self._engines):
+                    engine.kill()
+                threads.shutdown()
+                self.close()
+                raise
+        return [answers[index] for index in range(len(jobs))]
+
+    def _discard(self, slot: int) -> None:
+        engine, self._engines[slot] = self._engines[slot], None
+        if engine:
+            engine.close()
+
+    def close(self) -> None:
+        for slot in range(len(self._engines)):
+            self._discard(slot)

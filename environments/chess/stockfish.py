@@ -1,0 +1,141 @@
+"""Stockfish as the oracle: a search's result depends on that search and the binary, and on nothing else."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from lineal.environments.chess.engines import ERROR_BUDGET, PATIENCE, Engine, EngineFailure, Engines
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, file_hash
+from lineal.methods.queen.positions import final_score, read_fen
+from lineal.methods.queen.scores import Line, Lines, Score, Search
+
+OPTIONS = {"Threads": 1, "Hash": 1}
+NODES_PER_HASH_MB = 100_000
+"""Clearing the table is paid on every search, so it is only as large as the search can fill."""
+MAX_HASH_MB = 256
+SEARCH_VERSION = 1
+"""Part of the identity. It goes up when the same binary could give another result for the same search."""
+SLOWEST_NODES_A_SECOND = 5_000
+
+_GAMES_FOLDERS = "/usr/games:/usr/local/games"
+_INSTALL = "Install it (`apt install stockfish` or `brew install stockfish`), or set LINEAL_STOCKFISH to it."
+_REPORT = re.compile(
+    r"info depth (?P<depth>\d+) .*?multipv (?P<rank>\d+) score (?P<unit>cp|mate) (?P<value>-?\d+)"
+    r"(?P<notes>.*?) nodes (?P<nodes>\d+) .*?\bpv (?P<moves>.+)"
+)
+
+
+def find_stockfish(path: str | None = None) -> Path:
+    """The given program, else LINEAL_STOCKFISH, else `stockfish` on the PATH or in /usr/games."""
+    given = path or os.environ.get("LINEAL_STOCKFISH")
+    if found := find_program(given or "stockfish"):
+        return found
+    if not given:
+        raise InputError(f"Stockfish is not on the PATH or in /usr/games. {_INSTALL}")
+    origin = "The Stockfish path" if path else "LINEAL_STOCKFISH"
+    fault = "is not an executable file" if Path(given).expanduser().exists() else "does not exist"
+    raise InputError(
+        f"{origin} {given!r} {fault}. Correct it, or leave it out to use the system's Stockfish."
+    )
+
+
+def find_program(name: str) -> Path | None:
+    """An engine by path or by name. Debian installs engines in /usr/games, which is often not on the PATH."""
+    name = os.path.expanduser(name)
+    found = shutil.which(name) or shutil.which(name, path=_GAMES_FOLDERS)
+    return Path(found).absolute() if found else None
+
+
+class EnginePool:
+    """Stockfish processes that answer batches of searches. `search` is an `Oracle`.
+
+    `patience` is the seconds that an engine may take beyond what its nodes need. More than `error_budget`
+    crashes and hangs in one batch raise Outage; the pool can be used again after that.
+    """
+
+    def __init__(
+        self, path: Path, workers: int = 1, *, patience: float = PATIENCE, error_budget: int = ERROR_BUDGET
+    ) -> None:
+        program = find_stockfish(os.path.abspath(path))
+        self.identity = content_hash(file_hash(program), OPTIONS, NODES_PER_HASH_MB, SEARCH_VERSION)
+        self._engines = Engines([str(program)], OPTIONS, workers, patience, error_budget)
+        self.name = self._engines.name
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._engines.close()
+
+    @property
+    def restarts(self) -> int:
+        return self._engines.restarts
+
+    def search(self, searches: Sequence[Search]) -> list[Lines]:
+        """The results, in order. An impossible position is an InputError, and no engine sees it."""
+        distinct = list(dict.fromkeys(searches))
+        results = dict(zip(distinct, self._engines.map(self._search, distinct), strict=True))
+        return [results[search] for search in searches]
+
+    def _search(self, engine: Engine, search: Search) -> Lines:
+        if search.nodes < 1 or search.lines < 1:
+            raise InputError(f"A search needs at least one node and one line: {search}.")
+        board = read_fen(search.fen)
+        if (score := final_score(board)) is not None:
+            return (Line(score, ()),)
+        lines = min(search.lines, board.legal_moves.count()) if search.lines > 1 else 1
+        nodes = search.nodes * lines
+        engine.configure({"Hash": min(1 + nodes // NODES_PER_HASH_MB, MAX_HASH_MB), "MultiPV": lines})
+        # Earlier searches would leak through the hash table and move histories, which `ucinewgame` clears.
+        setup = f"ucinewgame\nposition fen {board.epd()} {board.halfmove_clock} 1\n"
+        output = engine.ask(f"{setup}go nodes {nodes}\n", "bestmove", nodes / SLOWEST_NODES_A_SECOND)
+        # Stopped within its first iteration, Stockfish reports 0.00 for moves that it has not looked at.
+        result = completed_lines(output, lines, nodes) or completed_lines(
+            engine.ask(f"{setup}go depth 1\n", "bestmove"), lines
+        )
+        if not result:
+            raise EngineFailure("it reported no scored line")
+        return result
+
+
+class _Report(NamedTuple):
+    depth: int
+    nodes: int
+    bound: bool
+    line: Line
+
+
+def completed_lines(output: str, lines: int, node_limit: int | None = None) -> Lines | None:
+    """The lines of the deepest iteration that ran to its end, or None if not even the first did.
+
+    What is printed at the node limit mixes depths, bounds and stale scores, and a slow search also prints
+    its progress within an iteration. Neither is used, so a result does not depend on the machine's speed.
+    """
+    interrupted: int | None = None
+    for block in _blocks_from_last(output):
+        depths = {report.depth for report in block}
+        if interrupted is None and node_limit is not None and block[0].nodes >= node_limit:
+            interrupted = max(depths)
+        whole = len(block) == lines and len(depths) == 1 and not any(report.bound for report in block)
+        if whole and (interrupted is None or block[0].depth < interrupted):
+            return tuple(sorted((r.line for r in block), key=lambda line: line.score.order, reverse=True))
+    return None
+
+
+def _blocks_from_last(output: str) -> Iterator[list[_Report]]:
+    block: list[_Report] = []
+    for text in reversed(output.splitlines()):
+        if found := _REPORT.match(text):
+            score = Score(**{found["unit"]: int(found["value"])})
+            line = Line(score, tuple(found["moves"].split()))
+            block.append(_Report(int(found["depth"]), int(found["nodes"]), "bound" in found["notes"], line))
+            if found["rank"] == "1":
+                yield block[::-1]
+                block = []
