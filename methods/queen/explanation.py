@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import chess
 
+from lineal.methods.queen.passages import readable_analysis, readable_line
 from lineal.methods.queen.scores import Score
-from lineal.methods.queen.tokens import MOVE, long_form, read_line, read_move, readable
+from lineal.methods.queen.tokens import MOVE, long_form, read_move
 
 FIELDS = ("ANALYSIS", "BEST_MOVE", "CRITICAL_LINE", "PROMISING_MOVES", "EVALUATION")
 CANDIDATES = 3
@@ -39,7 +40,7 @@ class Explanation:
     def readable(self, board: chess.Board) -> str:
         """The same in ordinary notation. An illegal move is shown in long form and marked."""
         return _lay_out(
-            readable(self.analysis, board),
+            readable_analysis(self.analysis, board),
             readable_move(board, self.best_move) if self.best_move else "",
             " ".join(readable_line(board, self.line)),
             ", ".join(readable_move(board, written) for written in self.promising),
@@ -56,19 +57,13 @@ def readable_move(board: chess.Board, written: str) -> str:
     return board.san(move) if move else f"{long_form(written, board.turn)} (illegal)"
 
 
-def readable_line(board: chess.Board, line: tuple[str, ...]) -> list[str]:
-    """SAN for each move, and long form from the first illegal one on."""
-    pov, position = board.turn, board.copy(stack=False)
-    shown = [position.san_and_push(move) for move in read_line(board, line, pov)]
-    rest = [long_form(written, pov) for written in line[len(shown) :]]
-    return [*shown, f"{rest[0]} (illegal)", *rest[1:]] if rest else shown
-
-
 def parse_evaluation(text: str) -> Score | None:
     text = text.strip().replace("−", "-")
     if mate := _MATE.match(text):
         moves = int(mate[2])
-        return Score(mate=moves if mate[1].lower() == "mate" else -moves)
+        if mate[1].lower() == "mated":
+            return Score(mate=-moves)
+        return Score(mate=moves) if moves else None  # As a score, "mate in 0" would mean its opposite.
     if pawns := _PAWNS.match(text):
         return Score(cp=round(float(pawns[0]) * 100))
     return None

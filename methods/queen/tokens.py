@@ -1,13 +1,16 @@
-"""The 77 chess tokens. Squares and pieces are relative to one side, the `pov`, which is the root's side to move.
+"""The 77 chess tokens. Squares and pieces are relative to one side, the `pov`: the root's side to move.
 
 A move is written without spaces, as piece, from, captured piece if any, to, promotion piece if any.
-Castling is the king's two-square move. People see SAN: `readable` converts.
+Castling is the king's two-square move. A side is named by its king, as "the <PIECE_MK> side".
+People see SAN: `readable` converts.
 """
 
 import re
 from collections.abc import Iterable, Sequence
 
 import chess
+
+from lineal.methods.queen.trail import Trail
 
 SQUARE_TOKENS = tuple(f"<SQUARE_{number}>" for number in range(1, 65))
 PIECE_TOKENS = tuple(f"<PIECE_{side}{letter}>" for side in "MO" for letter in "PNBRQK")
@@ -24,6 +27,8 @@ MOVE_PATTERN = (
 )
 TOKEN = re.compile(f"{SQUARE_PATTERN}|{PIECE_PATTERN}|{EMPTY}")
 MOVE = re.compile(MOVE_PATTERN)
+SIDE_PATTERN = r"\b[Tt]he <PIECE_[MO]K> side\b"
+_SHOWN = re.compile(f"(?P<side>{SIDE_PATTERN})|{MOVE_PATTERN}|{TOKEN.pattern}")
 
 _SQUARE_INDEX = {token: index for index, token in enumerate(SQUARE_TOKENS)}
 _PIECE_INDEX = {token: index for index, token in enumerate(PIECE_TOKENS)}
@@ -42,6 +47,10 @@ def piece_token(piece: chess.Piece | None, pov: chess.Color) -> str:
     if piece is None:
         return EMPTY
     return PIECE_TOKENS[piece.piece_type - 1 + (0 if piece.color == pov else 6)]
+
+
+def side_name(colour: chess.Color, pov: chess.Color) -> str:
+    return f"the {piece_token(chess.Piece(chess.KING, colour), pov)} side"
 
 
 def read_square(token: str, pov: chess.Color) -> chess.Square:
@@ -89,6 +98,8 @@ def read_move(board: chess.Board, written: str | None, pov: chess.Color) -> ches
     if written is None or not MOVE.fullmatch(written):
         return None
     move = _named_move(written, pov)
+    if board.color_at(move.to_square) == board.turn:  # python-chess takes king onto rook for castling.
+        return None
     return move if board.is_legal(move) and write_move(board, move, pov) == written else None
 
 
@@ -125,32 +136,40 @@ def long_form(written: str, pov: chess.Color) -> str:
     )
 
 
-def readable(text: str, board: chess.Board) -> str:
-    """Prose about `board` in ordinary notation.
+def readable(text: str, board: chess.Board, pov: chess.Color | None = None) -> str:
+    """Prose about `board` in ordinary notation. `pov` is the side to move unless it is given.
 
-    Prose does not say on which board a move is played. A move that directly follows another continues its
-    line; any other is tried on the root, then on the positions reached so far, latest first. A move that fits
-    none is shown in long form.
+    `Trail` finds the board on which each move is played. A move that fits none is shown in long form.
     """
-    pov, reached, end = board.turn, [board], -1
+    side, trail, end = board.turn if pov is None else pov, Trail(board.copy(stack=False)), -1
 
     def word(match: re.Match[str]) -> str:
         nonlocal end
         token = match[0]
+        if match["side"]:
+            return chess.COLOR_NAMES[read_piece(token.split()[1], side).color].capitalize()
         if token == EMPTY:
             return "nothing"
         if token in _SQUARE_INDEX:
-            return chess.square_name(read_square(token, pov))
+            return chess.square_name(read_square(token, side))
         if token in _PIECE_INDEX:
-            piece = read_piece(token, pov)
+            piece = read_piece(token, side)
             return f"{chess.COLOR_NAMES[piece.color]} {chess.piece_name(piece.piece_type)}"
         continues = end >= 0 and not text[end : match.start()].strip()
         end = match.end()
-        for position in [reached[-1]] if continues else [board, *reversed(reached[1:])]:
-            if move := read_move(position, token, pov):
-                reached.append(position.copy(stack=False))
-                return reached[-1].san_and_push(move)
-        return long_form(token, pov)
+        placed = place_move(trail, token, side, continues=continues)
+        return placed[0].san(placed[1]) if placed else long_form(token, side)
 
-    spaced = re.compile(f"{MOVE_PATTERN}|{TOKEN.pattern}")
-    return spaced.sub(lambda match: (" " if text[: match.start()].endswith(">") else "") + word(match), text)
+    return _SHOWN.sub(lambda match: (" " if text.endswith(">", 0, match.start()) else "") + word(match), text)
+
+
+def place_move(
+    trail: Trail, written: str, pov: chess.Color, *, continues: bool
+) -> tuple[chess.Board, chess.Move] | None:
+    """Plays a written move on the first board of the trail where it is legal, and returns both."""
+    for board in trail.boards(continues=continues):
+        if move := read_move(board, written, pov):
+            trail.play(board, move)
+            return board, move
+    trail.lose()
+    return None

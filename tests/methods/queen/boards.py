@@ -1,9 +1,12 @@
-"""Seeded positions for the tests of Queen's texts."""
+"""Seeded positions and garbage for the tests of Queen's texts."""
 
 import random
 from functools import cache
 
 import chess
+
+from lineal.methods.queen.explanation import FIELDS
+from lineal.methods.queen.tokens import TOKENS, write_move
 
 SPECIAL = (
     "r3k2r/8/8/8/8/8/8/R3K2R w KQkq - 0 1",  # Castling.
@@ -32,3 +35,23 @@ def boards(count, seed=0):
     """The special positions for both colours, then `count` from random games. None is finished."""
     special = [chess.Board(fen) for fen in SPECIAL]
     return [*special, *(board.mirror() for board in special), *map(chess.Board, _played(count, seed))]
+
+
+def garbage(count, words=(), seed=0):
+    """What a half-trained model might write: tokens, moves, headings and stray characters in any order."""
+    rng, start = random.Random(seed), chess.Board()
+    moves = [write_move(start, move, pov) for move in start.legal_moves for pov in chess.COLORS]
+    stray = [
+        "After ",
+        "the ",
+        " side",
+        " on ",
+        "mate in ",
+        "<SQUARE_65>",
+        "<PIECE_",
+        "9" * 5000,
+        *"\0\ud800٣\n*+-−01",
+    ]
+    pools = [TOKENS, moves, [f"{name}:" for name in FIELDS], stray, [" ", ". ", ":", "."], *[words] * 3]
+    pools = [pool for pool in pools if pool]
+    return ["".join(rng.choice(rng.choice(pools)) for _ in range(rng.randrange(40))) for _ in range(count)]

@@ -1,0 +1,78 @@
+"""An analysis as passages: the root's own sentences, then "After MOVE MOVE: sentences" for other positions.
+
+A passage's sentences are about the position after its moves. Every token is from the root's side to move.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import chess
+
+from lineal.methods.queen.tokens import MOVE, MOVE_PATTERN, long_form, read_line, readable, turn_round
+
+_HEADING = re.compile(rf"\bAfter((?: ?{MOVE_PATTERN})+) ?:")
+_SENTENCE_END = re.compile(r"(?<=\.) ")
+
+
+class Passage(NamedTuple):
+    moves: tuple[str, ...]
+    """From the root, as written, so they need not be legal. The root's own passage has none."""
+    sentences: tuple[str, ...]
+    """Each ends with a full stop."""
+
+
+def parse_passages(analysis: str) -> list[Passage]:
+    """Never fails. An unfinished sentence gets its full stop, and a heading without sentences is left out."""
+    parts = ["", *_HEADING.split(" ".join(analysis.split()))]
+    return [
+        Passage(tuple(MOVE.findall(heading)), sentences)
+        for heading, body in zip(parts[::2], parts[1::2], strict=True)
+        if (sentences := _sentences(body))
+    ]
+
+
+def _sentences(body: str) -> tuple[str, ...]:
+    pieces = _SENTENCE_END.split(body.strip())
+    return tuple(piece if piece.endswith(".") else f"{piece}." for piece in pieces if piece.strip("."))
+
+
+def write_passages(passages: Iterable[Passage]) -> str:
+    """The root's sentences go first, where they need no heading. A passage without sentences is left out."""
+    return " ".join(
+        (f"After {' '.join(moves)}: " if moves else "") + " ".join(sentences)
+        for moves, sentences in sorted(passages, key=lambda passage: bool(passage.moves))
+        if sentences
+    )
+
+
+def nested(move: str, child_analysis: str) -> list[Passage]:
+    """A child's analysis as passages of its parent's. `move` leads there, in the parent's tokens."""
+    passages = parse_passages(turn_round(child_analysis))
+    return [Passage((move, *moves), sentences) for moves, sentences in passages]
+
+
+def passage_board(root: chess.Board, passage: Passage) -> chess.Board | None:
+    """The passage's position, with its moves as the move stack. None if one of them is illegal."""
+    moves, board = read_line(root, passage.moves, root.turn), root.copy(stack=False)
+    for move in moves:
+        board.push(move)
+    return board if len(moves) == len(passage.moves) else None
+
+
+def readable_line(board: chess.Board, line: tuple[str, ...]) -> list[str]:
+    """SAN for each move, and long form from the first illegal one on."""
+    pov, position = board.turn, board.copy(stack=False)
+    shown = [position.san_and_push(move) for move in read_line(board, line, pov)]
+    rest = [long_form(written, pov) for written in line[len(shown) :]]
+    return [*shown, f"{rest[0]} (illegal)", *rest[1:]] if rest else shown
+
+
+def readable_analysis(analysis: str, root: chess.Board) -> str:
+    """In ordinary notation, a passage to a line, with each passage's moves read on its own board."""
+    shown = []
+    for passage in parse_passages(analysis):
+        heading = f"After {' '.join(readable_line(root, passage.moves))}: " if passage.moves else ""
+        board = passage_board(root, passage) or chess.Board.empty()
+        shown.append(heading + readable(" ".join(passage.sentences), board, root.turn))
+    return "\n".join(shown)
