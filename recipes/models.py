@@ -1,0 +1,150 @@
+"""Settings of the models, of their training and of sampling."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from lineal.methods.settings import Settings
+
+Precision = Literal["fp32", "bf16"]
+
+
+def _check_heads(width: int, heads: int) -> None:
+    if width % heads:
+        raise ValueError(f"a width of {width} does not divide into {heads} heads")
+
+
+class DecoderSettings(Settings):
+    """The language model: pretrained, or small and new."""
+
+    name: str | None = Field(default=None, min_length=1)
+    """A Hugging Face causal language model, by name or folder. Without it a new Llama of the sizes below is
+    made."""
+    revision: str | None = Field(default=None, min_length=1)
+    """The branch, tag or commit of a named model. The commit that it resolves to is recorded."""
+    layers: int = Field(default=2, ge=1, le=256)
+    """Layers of a new decoder."""
+    width: int = Field(default=64, ge=8, le=32_768)
+    """Width of a new decoder."""
+    heads: int = Field(default=4, ge=1, le=256)
+    """Attention heads of a new decoder."""
+    feed_forward: int | None = Field(default=None, ge=8, le=262_144)
+    """Width of a new decoder's feed-forward layers; twice `width` by default."""
+    vocabulary: int = Field(default=512, ge=261, le=262_144)
+    """The most tokens that a new decoder's tokenizer learns, the 256 bytes and 5 chat markers included."""
+    phrases: bool = False
+    """Let a new tokenizer's tokens span words. Template prose gets much shorter, and so quicker to learn and
+    write."""
+    context: int = Field(default=2048, ge=16, le=1_048_576)
+    """The longest sequence of a new decoder, in tokens."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _check_heads(self.width, self.heads)
+        if self.width // self.heads % 2:
+            raise ValueError("rotary positions need an even width for each head")
+        if self.revision and not self.name:
+            raise ValueError("a revision needs the name of a model")
+        return self
+
+
+class EncoderSettings(Settings):
+    """The frozen expert that reads the board."""
+
+    kind: str = Field(default="expert", pattern=r"^(expert|lc0|none|[\w.]+:\w+)$")
+    """`expert` (a small transformer trained on the engine's labels), `lc0` (the network at `path`), `none`
+    (the board goes into the prompt, as tokens), or the `module:object` of an `Encoder` class."""
+    path: str | None = Field(default=None, min_length=1)
+    """An Lc0 `.pb.gz` network, the folder of an expert trained before, or whatever a custom encoder reads."""
+    layers: int = Field(default=2, ge=1, le=128)
+    """Layers of the expert. A dry run also takes them for a network that it does not open."""
+    width: int = Field(default=64, ge=8, le=8192)
+    """Width of the expert. A dry run also takes it for a network that it does not open."""
+    heads: int = Field(default=4, ge=1, le=128)
+    """Attention heads of the expert."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        _check_heads(self.width, self.heads)
+        if self.kind == "lc0" and not self.path:
+            raise ValueError("an lc0 encoder needs the path of a network; they are published at lczero.org")
+        return self
+
+
+class BridgeSettings(Settings):
+    """How the decoder sees the encoder."""
+
+    kind: Literal["layers", "prefix"] = "layers"
+    """`layers`: gated cross-attention from decoder layers to encoder states. `prefix`: the last state,
+    projected into 64 tokens before the prompt."""
+    blocks: int | None = Field(default=None, ge=1, le=256)
+    """Cross-attention blocks; by default one for each encoder state, as far as the decoder's layers allow.
+    With fewer blocks than states, the last states are read."""
+    every: int = Field(default=2, ge=1, le=256)
+    """Block i sits before decoder layer `every` · i. Shallow decoders want 1."""
+    heads: int = Field(default=4, ge=1, le=256)
+    """Heads of each block. They must divide the decoder's width."""
+    start: Literal["gates", "projections"] = "gates"
+    """What is zero in a new bridge, so that it adds nothing: its `gates` (the paper), or its output
+    `projections`, behind open gates (the released code)."""
+
+
+class TrainSettings(Settings):
+    """One supervised training run: AdamW, a linear warm-up, then the schedule."""
+
+    steps: int | None = Field(default=None, ge=0)
+    """Optimizer steps. When given, `epochs` is not used."""
+    epochs: float = Field(default=1.0, gt=0)
+    """Passes over the examples."""
+    batch: int = Field(default=32, ge=1)
+    """Examples in one step, over all processes."""
+    micro_batch: int | None = Field(default=None, ge=1)
+    """The most examples in one forward pass of one process. It changes memory and speed, not the gradient."""
+    rate: float = Field(default=1e-4, gt=0)
+    """The peak learning rate."""
+    decoder_rate_factor: float = Field(default=0.1, gt=0)
+    """The rate of a decoder behind a bridge, as a share of `rate`. A new decoder wants 1."""
+    decay: float = Field(default=0.1, ge=0)
+    """Weight decay, on matrices other than embeddings."""
+    clip: float = Field(default=1.0, gt=0)
+    """The greatest norm of the gradient."""
+    warmup: float = Field(default=0.05, ge=0, le=1)
+    """The share of the steps over which the rate rises."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """How the rate goes on after the warm-up."""
+    validate_every: int | None = Field(default=None, ge=1)
+    """Steps between validations. Given validation examples, the last step is always validated."""
+    patience: int | None = Field(default=None, ge=1)
+    """Stop after this many validations in a row that were not the best."""
+    snapshot_every: int | None = Field(default=None, ge=1)
+    """Steps between the snapshots from which an interrupted run goes on."""
+    precision: Precision = "fp32"
+    """`bf16` computes in bfloat16; trained weights and optimizer state stay in fp32."""
+    activation_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass, to save memory."""
+    processes: int = Field(default=1, ge=1, le=1024)
+    """Training processes on this host, one for each GPU. Under `torchrun` the launcher decides instead."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """With several processes: `ddp` copies the model to each, `fsdp` shards weights and optimizer state."""
+
+    def total_steps(self, examples: int) -> int:
+        if self.steps is not None:
+            return self.steps
+        return max(1, round(self.epochs * -(-examples // self.batch)))
+
+
+class SamplingSettings(Settings):
+    """How text is drawn from a model."""
+
+    temperature: float = Field(default=0.6, ge=0, le=10)
+    """0 always takes the likeliest token."""
+    top_k: int = Field(default=20, ge=0)
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    """Draw from the fewest tokens that hold this share of the probability."""
+    max_tokens: int = Field(default=512, ge=1, le=1_048_576)
+    """The longest reply."""
+    batch: int = Field(default=64, ge=1, le=65_536)
+    """The most sequences that are decoded at once."""
+    precision: Precision = "fp32"
+    """The type in which a checkpoint is loaded for generation."""
