@@ -1,0 +1,101 @@
+"""The `lineal` command. Subcommands load on use, so that `--help` needs none of their imports."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from lineal.methods.errors import InputError, LinealError
+
+# Section, then command: the module in cli/ that defines it, and its line in --help.
+COMMANDS = {
+    "Train": {
+        "run": ("run", "Create or continue an experiment."),
+        "status": ("status", "List experiments, or show one's rounds and metrics."),
+        "rollback": ("rollback", "Make an earlier round the head."),
+    },
+    "Ask where it came from": {
+        "why": ("why", "Show how a training example was derived."),
+        "credit": ("credit", "Show where a stored trajectory's credit went."),
+        "sql": ("sql", "Run a read-only query, or open psql."),
+    },
+    "Use a checkpoint": {
+        "explain": ("explain", "Get a checkpoint's move and explanation for a position."),
+    },
+    "Check inputs": {
+        "positions": ("positions", "Show what the reader makes of a chess file."),
+        "trace": ("trace", "Run given steps on a terminal task and show their credit."),
+        "tasks": ("tasks", "Check and prepare terminal tasks."),
+    },
+    "Workspace": {
+        "up": ("services", "Start the servers, the worker and the web pages."),
+        "down": ("services", "Stop everything that this workspace started."),
+        "doctor": ("services", "Say what is missing, and how to get it."),
+        "env": ("services", "Print shell exports for the prefect and mlflow commands."),
+    },
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for section in COMMANDS.values() for name in section]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        for section in COMMANDS.values():
+            if cmd_name in section:
+                module = importlib.import_module(f"lineal.cli.{section[cmd_name][0]}")
+                commands = (item for item in vars(module).values() if isinstance(item, click.Command))
+                return next(command for command in commands if command.name == cmd_name)
+        return None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, section in COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:9}", summary) for name, (_, summary) in section.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except LinealError as error:
+            from lineal.cli.output import plain
+
+            click.echo(f"Error: {plain(error)}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+
+
+class _Notes(logging.Handler):
+    """Writes to whatever stderr is at the time, since a progress bar swaps it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from lineal.cli.output import plain
+
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + plain(record.getMessage()), file=sys.stderr)
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="lineal")
+def lineal() -> None:
+    """Post-training that aims the learning signal at the steps that mattered, and keeps the proof.
+
+    State lives in the workspace: $LINEAL_HOME, or ./.lineal.
+    """
+
+
+def main() -> None:
+    for name in ("HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
+        os.environ.setdefault(name, "true")
+    log = logging.getLogger("lineal")
+    log.addHandler(_Notes())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Wind down as on Ctrl-C.
+    lineal(prog_name="lineal")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""How commands print: results on stdout, and never a byte of markup or an escape code from data."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
+set_option = click.option(
+    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Change a recipe key. May be repeated."
+)
+
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Text that is safe to show: control characters are spelt out."""
+    if isinstance(text, bytes):
+        text = text.decode(errors="backslashreplace")
+    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), str(text))
+
+
+def say(text: object = "", style: str = "") -> None:
+    """Prints without breaking lines, so that commands and FENs can be copied."""
+    console.print(Text(plain(text), style=style), soft_wrap=True)
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(_jsonable(value), indent=2))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
+    shown = Table(
+        box=box.SIMPLE_HEAD, title=title and Text(plain(title), style="bold"), title_justify="left", pad_edge=False
+    )
+    for heading in headings:
+        shown.add_column(Text(plain(heading)), overflow="fold")
+    for row in rows:
+        shown.add_row(*(Text("" if cell is None else plain(cell)) for cell in row))
+    return shown
