@@ -1,0 +1,1 @@
+"""Leela Chess Zero's transformer networks in PyTorch, as an expert encoder."""
