@@ -8,6 +8,7 @@ import chess
 from lineal.methods.queen.passages import readable_analysis, readable_line
 from lineal.methods.queen.scores import Score
 from lineal.methods.queen.tokens import MOVE, long_form, read_move
+from lineal.methods.queen.worded_scores import read_worded_score
 
 FIELDS = ("ANALYSIS", "BEST_MOVE", "CRITICAL_LINE", "PROMISING_MOVES", "EVALUATION")
 CANDIDATES = 3
@@ -59,6 +60,8 @@ def readable_move(board: chess.Board, written: str) -> str:
 
 def parse_evaluation(text: str) -> Score | None:
     text = text.strip().replace("−", "-")
+    if worded := read_worded_score(text):
+        return worded
     if mate := _MATE.match(text):
         moves = int(mate[2])
         if mate[1].lower() == "mated":
