@@ -102,8 +102,8 @@ class TrainSettings(Settings):
     """The most examples in one forward pass of one process. It changes memory and speed, not the gradient."""
     rate: float = Field(default=1e-4, gt=0)
     """The peak learning rate."""
-    decoder_rate_factor: float = Field(default=0.1, gt=0)
-    """The rate of a decoder behind a bridge, as a share of `rate`. A new decoder wants 1."""
+    decoder_rate_factor: float | None = Field(default=None, gt=0)
+    """The rate of Queen's decoder, as a share of `rate`: by default 0.1 if it is pretrained, and 1 if new."""
     decay: float = Field(default=0.1, ge=0)
     """Weight decay, on matrices other than embeddings."""
     clip: float = Field(default=1.0, gt=0)

@@ -1,0 +1,227 @@
+"""A causal language model with its tokenizer: pretrained by name or folder, or small and new.
+
+No code that comes with a model is ever run.
+"""
+
+import datetime
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    LlamaConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import logging as transformers_logging
+
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, file_hash
+from lineal.models.tokenizer import CHAT_TEMPLATE, train_tokenizer
+from lineal.models.weights import DTYPES, seeded
+from lineal.recipes.models import DecoderSettings, Precision
+
+# Some chat templates print today's date. A prompt must not depend on the day on which it is made.
+_TEMPLATE_DATE = datetime.datetime(2026, 1, 1)
+_MODEL_FILES = {".json", ".safetensors", ".bin", ".model", ".txt", ".jinja"}
+# How a tokenizer was loaded is otherwise written into its next save.
+_LOADING_NOTES = ("is_local", "local_files_only", "revision")
+
+transformers_logging.disable_progress_bar()
+
+
+@dataclass(frozen=True)
+class Decoder:
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def end_id(self) -> int:
+        """The token that ends a reply in training."""
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        """Every token that ends a reply."""
+        listed = self.model.generation_config.eos_token_id
+        return frozenset([self.end_id, *([listed] if isinstance(listed, int) else listed or [])])
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]], *, reply: bool = True) -> str:
+        """A conversation in the model's template, with thinking off. With `reply` it opens the model's
+        turn."""
+        text = self.tokenizer.apply_chat_template(
+            [dict(message) for message in messages],
+            tokenize=False,
+            add_generation_prompt=reply,
+            enable_thinking=False,
+            strftime_now=_TEMPLATE_DATE.strftime,
+        )
+        return str(text)
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The tokens of each text, with nothing added."""
+        if not texts:
+            return []
+        found = self.tokenizer(
+            list(texts), add_special_tokens=False, return_attention_mask=False, verbose=False
+        )
+        return list(found["input_ids"])
+
+    def prompt_ids(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
+        return self.encode([self.chat_text(messages)])[0]
+
+    def text(self, ids: Sequence[int]) -> str:
+        """The text of a reply, without the token that ended it."""
+        kept = ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+        return str(self.tokenizer.decode(list(kept), clean_up_tokenization_spaces=False))
+
+    def save(self, folder: Path) -> None:
+        """An ordinary Hugging Face folder. Equal weights give equal bytes."""
+        for note in _LOADING_NOTES:
+            self.tokenizer.init_kwargs.pop(note, None)
+        self.model.save_pretrained(folder, max_shard_size="5GB")
+        self.tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def load(cls, source: Path | str, precision: Precision = "fp32", *, revision: str | None = None) -> Self:
+        """From a folder or a name on the Hugging Face Hub, onto the CPU."""
+        if isinstance(source, Path) and not (source / "config.json").is_file():
+            raise InputError(f"{source} holds no language model: it has no config.json.")
+        options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+        with _loading(source):
+            tokenizer = AutoTokenizer.from_pretrained(source, **options)
+            model, report = AutoModelForCausalLM.from_pretrained(
+                source, dtype=DTYPES[precision], output_loading_info=True, **options
+            )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(f"The decoder {str(source)!r} lacks weights, such as {missing[0]}.")
+        if tokenizer.eos_token_id is None:
+            raise InputError(f"The tokenizer of {str(source)!r} has no end token. Set its eos_token.")
+        tokenizer.chat_template = tokenizer.chat_template or CHAT_TEMPLATE
+        for parameter in model.parameters():
+            # Mapped from the file, weights have its alignment, on which the last bits of a product depend.
+            parameter.data = parameter.data.clone()
+        return cls(model.eval(), tokenizer)
+
+
+@contextmanager
+def _loading(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise InputError(
+            f"The decoder {str(source)!r} cannot be loaded: {cause}. Name a folder, or a causal language "
+            "model on the Hugging Face Hub, that needs no code of its own. A gated one needs HF_TOKEN."
+        ) from None
+
+
+def pin_decoder(settings: DecoderSettings) -> DecoderSettings:
+    """The same settings with a hub model's revision as a commit. Fetches only its config."""
+    if settings.name is None or Path(settings.name).is_dir():
+        return settings
+    with _loading(settings.name):
+        config = hf_hub_download(settings.name, "config.json", revision=settings.revision)
+    return settings.model_copy(update={"revision": Path(config).parent.name})
+
+
+def decoder_identity(settings: DecoderSettings) -> str:
+    """What pins a decoder: `name@commit`, the hash of a folder's files, or the hash of a new one's sizes."""
+    if settings.name is None:
+        return f"new:{content_hash(settings.model_dump())}"
+    pinned = pin_decoder(settings)
+    decoder_config(pinned)  # Refuses what is no causal language model before any work starts.
+    if (folder := Path(settings.name)).is_dir():
+        files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+        return f"sha256:{content_hash([(path.name, file_hash(path)) for path in files])}"
+    return f"{pinned.name}@{pinned.revision}"
+
+
+def decoder_config(settings: DecoderSettings) -> PreTrainedConfig:
+    """The architecture alone, without fetching weights."""
+    if settings.name is None:
+        return LlamaConfig(
+            vocab_size=settings.vocabulary,
+            hidden_size=settings.width,
+            intermediate_size=settings.feed_forward or 2 * settings.width,
+            num_hidden_layers=settings.layers,
+            num_attention_heads=settings.heads,
+            max_position_embeddings=settings.context,
+            # The usual 0.02 suits widths near 1,000, and starts a narrow model almost silent.
+            initializer_range=(0.4 / settings.width) ** 0.5,
+            tie_word_embeddings=True,
+            bos_token_id=None,
+            eos_token_id=0,
+        )
+    with _loading(settings.name):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            settings.name, revision=settings.revision, trust_remote_code=False
+        )
+        if type(config) not in AutoModelForCausalLM._model_mapping:
+            raise ValueError(f"a {config.model_type} model is no causal language model")
+    return config
+
+
+def model_from_config(config: PreTrainedConfig) -> PreTrainedModel:
+    """With random weights; under `torch.device("meta")`, with none."""
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(
+        config, dtype=torch.float32, trust_remote_code=False
+    )
+    return model.eval()
+
+
+def build_decoder(
+    settings: DecoderSettings, seed: int, texts: Iterable[str] = (), tokens: Sequence[str] = ()
+) -> Decoder:
+    """The recipe's decoder, in fp32, with `tokens` added. A new one learns its tokenizer from `texts`."""
+    if settings.name is not None:
+        decoder = Decoder.load(settings.name, revision=settings.revision)
+        with seeded(seed):
+            _add_tokens(decoder, tokens)
+        return decoder
+    tokenizer = train_tokenizer(texts, settings.vocabulary, tokens=tokens, phrases=settings.phrases)
+    config = decoder_config(settings)
+    config.vocab_size = len(tokenizer)
+    with seeded(seed):
+        return Decoder(model_from_config(config), tokenizer)
+
+
+@torch.no_grad()
+def _add_tokens(decoder: Decoder, tokens: Sequence[str]) -> None:
+    """New rows are spread about the mean of the old: unlikely to be written yet, but told apart at once."""
+    known = len(decoder.tokenizer)
+    added = decoder.tokenizer.add_tokens(list(tokens))
+    if not added:
+        return
+    model = decoder.model
+    if known + added > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(known + added, mean_resizing=False)
+    for weight in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):
+        spread, mean = torch.std_mean(weight[:known], dim=0)
+        weight[known : known + added] = mean + 0.5 * spread * torch.randn(added, len(mean))
+
+
+def decoder_layers(model: nn.Module) -> nn.ModuleList:
+    """The stack of layers, whatever the architecture calls it."""
+    config: Any = model.config
+    count = config.get_text_config().num_hidden_layers
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise InputError(f"A {config.model_type} model has no plain stack of layers. Choose another decoder.")
+
+
+def context_length(model: nn.Module) -> int:
+    """The longest sequence that the model takes."""
+    config: Any = model.config
+    return int(getattr(config.get_text_config(), "max_position_embeddings", None) or 2**31)

@@ -1,0 +1,172 @@
+"""Batched sampling with a KV cache, where a new sequence takes the place of each that finishes."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.errors import InputError, RunError
+from lineal.models.conditioning import Condition, Conditioner
+from lineal.models.decoders import context_length
+from lineal.models.llama import LlamaRunner, is_llama
+from lineal.models.runners import GeneralRunner, Runner
+from lineal.models.sampling import draw, restrict
+from lineal.recipes.models import SamplingSettings
+
+Stop = Literal["stop", "length", "context"]
+"""Why a reply ended: at a stop token, at its limit, or at the end of the model's context."""
+
+Allowed = Callable[[Sequence[int]], Sequence[int] | None]
+"""From the reply so far to the tokens that may follow, or None for all. Called once before each token."""
+
+_PROMPT_TOKENS_AT_ONCE = 8192
+_FREE_SHARE_TO_REFILL = 1 / 8  # Reading prompts is a pass of its own, so it waits for a few free rows.
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: Sequence[int]
+    seed: int
+    max_tokens: int | None = None
+    """In place of the settings' limit."""
+    allowed: Allowed | None = None
+    context: Any = None
+    """What the conditioner reads, such as a FEN."""
+
+
+@dataclass(slots=True)
+class Completion:
+    tokens: list[int] = field(default_factory=list)
+    """With the stop token, if one ended the reply."""
+    log_probs: list[float] = field(default_factory=list)
+    """Under the distribution that each token was drawn from; zeros at temperature 0."""
+    stop: Stop = "stop"
+
+
+@dataclass(slots=True)
+class _Row:
+    index: int
+    request: Request
+    completion: Completion
+    limit: int
+    at_limit: Stop
+    random: np.random.Generator | None = None
+    uniforms: list[float] = field(default_factory=list)
+
+    def uniform(self) -> float:
+        if not self.uniforms:
+            self.random = self.random or np.random.default_rng(self.request.seed % 2**64)
+            self.uniforms = self.random.random(64, dtype=np.float32).tolist()
+        return self.uniforms.pop()
+
+    def add(self, token: int, log_prob: float, stop_ids: Collection[int]) -> bool:
+        """Returns whether the reply goes on."""
+        self.completion.tokens.append(token)
+        self.completion.log_probs.append(log_prob)
+        if token in stop_ids:
+            return False
+        if len(self.completion.tokens) < self.limit:
+            return True
+        self.completion.stop = self.at_limit
+        return False
+
+
+def _start_row(index: int, request: Request, settings: SamplingSettings, context: int) -> _Row:
+    if not request.prompt:
+        raise InputError("A prompt needs at least one token.")
+    limit = settings.max_tokens if request.max_tokens is None else request.max_tokens
+    room = context - len(request.prompt)
+    at_limit: Stop = "context" if room < limit else "length"
+    limit = min(limit, room)
+    return _Row(index, request, Completion(stop="stop" if limit > 0 else at_limit), limit, at_limit)
+
+
+def _admit(runner: Runner, rows: list[_Row], conditioner: Conditioner | None) -> list[Tensor]:
+    longest = max(len(row.request.prompt) for row in rows)
+    size = max(1, _PROMPT_TOKENS_AT_ONCE // longest) if runner.refills else len(rows)
+    logits = []
+    for begin in range(0, len(rows), size):
+        requests = [row.request for row in rows[begin : begin + size]]
+        condition = conditioner.condition([item.context for item in requests]) if conditioner else Condition()
+        logits.append(runner.admit([item.prompt for item in requests], condition))
+    return logits
+
+
+def _choose(logits: Tensor, rows: list[_Row], settings: SamplingSettings) -> tuple[list[int], list[float]]:
+    allowed = {
+        place: tokens
+        for place, row in enumerate(rows)
+        if row.request.allowed and (tokens := row.request.allowed(row.completion.tokens)) is not None
+    }
+    assert all(allowed.values()), "a constraint must allow some token"
+    uniform = torch.tensor(
+        [row.uniform() for row in rows] if settings.temperature else [], device=logits.device
+    )
+    chosen, log_probs = draw(restrict(logits, allowed) if allowed else logits, uniform, settings)
+    values = log_probs.tolist()
+    if math.isnan(sum(values)):
+        raise RunError(
+            "The model's logits are not numbers. Its training has diverged, or its weights are damaged."
+        )
+    return chosen.tolist(), values
+
+
+def _closing_gaps(going: Sequence[bool]) -> list[int]:
+    """The rows that go on. The last ones fill the gaps, so that few rows of the cache move."""
+    count = sum(going)
+    spare = [row for row in range(count, len(going)) if going[row]]
+    return [row if going[row] else spare.pop() for row in range(count)]
+
+
+@torch.inference_mode()
+def generate(
+    model: nn.Module,
+    requests: Sequence[Request],
+    settings: SamplingSettings,
+    stop_ids: Collection[int],
+    *,
+    conditioner: Conditioner | None = None,
+    on_done: Callable[[int, Completion], object] | None = None,
+) -> list[Completion]:
+    """One completion for each request, in order, from a Hugging Face causal model, with or without adapters.
+
+    A request's random numbers come from its own seed. Its neighbours change only the rounding of its logits.
+    """
+    context = context_length(model) - (conditioner.prefix_length if conditioner else 0)
+    every = [_start_row(index, request, settings, context) for index, request in enumerate(requests)]
+    # Prompts of like length are read together, with little padding.
+    waiting = deque(sorted((row for row in every if row.limit > 0), key=lambda row: -len(row.request.prompt)))
+    for row in every:
+        if on_done and row.limit <= 0:
+            on_done(row.index, row.completion)
+    batch, blocks = min(settings.batch, len(waiting)), conditioner.blocks() if conditioner else {}
+    runner: Runner = (
+        LlamaRunner(model.eval(), blocks, batch) if is_llama(model) else GeneralRunner(model.eval(), blocks)
+    )
+    device = next(model.parameters()).device
+    active: list[_Row] = []
+    while active or waiting:
+        last = torch.tensor([row.completion.tokens[-1] for row in active], device=device)
+        logits = [runner.step(last)] if active else []
+        free = batch - len(active)
+        if waiting and (not active or (runner.refills and free >= batch * _FREE_SHARE_TO_REFILL)):
+            joining = [waiting.popleft() for _ in range(min(free, len(waiting)))]
+            logits += _admit(runner, joining, conditioner)
+            active += joining
+        chosen = _choose(logits[0] if len(logits) == 1 else torch.cat(logits), active, settings)
+        going = [
+            row.add(token, log_prob, stop_ids) for row, token, log_prob in zip(active, *chosen, strict=True)
+        ]
+        if not all(going):
+            for row, goes in zip(active, going, strict=True):
+                if on_done and not goes:
+                    on_done(row.index, row.completion)
+            kept = _closing_gaps(going)
+            runner.keep(kept)
+            active = [active[row] for row in kept]
+    return [row.completion for row in every]

@@ -1,0 +1,75 @@
+"""A runner holds the KV cache of the sequences in progress, one row each. This one runs any architecture."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from lineal.models.conditioning import Block, Condition, attached
+
+
+class Runner(Protocol):
+    refills: bool
+    """Whether sequences can join while others are in progress."""
+
+    def admit(self, prompts: Sequence[Sequence[int]], condition: Condition) -> Tensor:
+        """Adds rows after those in progress. Returns the logits that follow their prompts."""
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """Feeds one token to each row. Returns the next logits."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Row i becomes what row `rows[i]` was; the rest end."""
+
+
+class GeneralRunner:
+    """The model's own forward pass and cache, padded on the left. Finished rows leave, but none can join."""
+
+    refills = False
+
+    def __init__(self, model: Any, blocks: Mapping[int, Block]) -> None:
+        self.model, self.blocks = model, blocks
+        self.device = model.get_input_embeddings().weight.device
+        plain = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.arguments = inspect.signature(plain.forward).parameters
+        self.cache_name = next(
+            (name for name in ("cache", "cache_params") if name in self.arguments), "past_key_values"
+        )
+        self.cache: Any = None
+        self.mask, self.condition = torch.empty(0), Condition()
+
+    def admit(self, prompts: Sequence[Sequence[int]], condition: Condition) -> Tensor:
+        rows = [self.model.get_input_embeddings()(torch.tensor(ids, device=self.device)) for ids in prompts]
+        if condition.prefix is not None:
+            rows = [torch.cat(pair) for pair in zip(condition.prefix, rows, strict=True)]
+        ones = [torch.ones(len(row), dtype=torch.long, device=self.device) for row in rows]
+        self.mask = nn.utils.rnn.pad_sequence(ones, batch_first=True, padding_side="left")
+        self.cache, self.condition = None, condition
+        return self._forward(nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left"))
+
+    def step(self, tokens: Tensor) -> Tensor:
+        self.mask = nn.functional.pad(self.mask, (0, 1), value=1)
+        return self._forward(self.model.get_input_embeddings()(tokens[:, None]))
+
+    def keep(self, rows: Sequence[int]) -> None:
+        if rows:
+            index = torch.tensor(rows, device=self.device)
+            self.cache.reorder_cache(index)
+            self.mask, self.condition = self.mask[index], self.condition.select(index)
+
+    def _forward(self, embedded: Tensor) -> Tensor:
+        positions = (self.mask.cumsum(dim=1) - 1).clamp(min=0)[:, -embedded.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        with attached(self.model, self.blocks, self.condition):
+            output = self.model(
+                inputs_embeds=embedded,
+                attention_mask=self.mask,
+                use_cache=True,
+                **{self.cache_name: self.cache},
+                **{name: value for name, value in optional.items() if name in self.arguments},
+            )
+        self.cache = getattr(output, self.cache_name)
+        logits: Tensor = output.logits[:, -1]
+        return logits

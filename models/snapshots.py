@@ -1,0 +1,84 @@
+"""All that a training run needs to go on exactly where it was. The order of examples follows from the
+step."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.errors import InputError
+from lineal.models.distributed import is_main_process, placed_like, whole
+from lineal.models.weights import load_tensors, save_tensors
+
+
+@dataclass
+class Standing:
+    """How far a run has come."""
+
+    run: str
+    """A hash of what decides the run's course, so that no other run takes up its snapshots."""
+    step: int = 0
+    loss: float | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    stale: int = 0
+    """Validations since the best."""
+
+
+@dataclass
+class TrainingState:
+    parameters: dict[str, nn.Parameter]
+    """Those that train. The frozen ones are in the checkpoint from which the run started."""
+    optimizer: torch.optim.Optimizer
+    standing: Standing
+    best: dict[str, Tensor] = field(default_factory=dict)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A whole copy on the CPU. All processes must call this together."""
+        return {name: whole(value.detach()).to("cpu", copy=True) for name, value in self.parameters.items()}
+
+    def save(self, folder: Path) -> None:
+        """All processes must call this together; the main one writes."""
+        weights, moments = self.weights(), {}
+        for name, parameter in self.parameters.items():
+            for key, value in self.optimizer.state[parameter].items():
+                gathered = whole(value)
+                if is_main_process():
+                    moments[f"{name}/{key}"] = gathered.cpu()
+        if is_main_process():
+            save_tensors(weights, folder / "weights.safetensors")
+            save_tensors(moments, folder / "optimizer.safetensors")
+            if self.best:
+                save_tensors(self.best, folder / "best.safetensors")
+            (folder / "standing.json").write_text(json.dumps(asdict(self.standing), indent=2) + "\n")
+
+    def restore(self, folder: Path) -> None:
+        try:
+            standing = Standing(**json.loads((folder / "standing.json").read_text()))
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(f"{folder} holds no training snapshot: {error}.") from None
+        if standing.run != self.standing.run:
+            raise InputError(
+                f"The snapshot in {folder} is of a run with other settings, seed, model or examples. "
+                "Restore those, or train without the snapshot."
+            )
+        self.standing = standing
+        assign(self.parameters, load_tensors(folder / "weights.safetensors"))
+        for entry, value in load_tensors(folder / "optimizer.safetensors").items():
+            name, _, key = entry.rpartition("/")
+            parameter = self.parameters[name]
+            placed = value.to(parameter.device, copy=True) if key == "step" else placed_like(value, parameter)
+            self.optimizer.state[parameter][key] = placed
+        if standing.best_step is not None:
+            self.best = {
+                name: value.clone() for name, value in load_tensors(folder / "best.safetensors").items()
+            }
+
+
+@torch.no_grad()
+def assign(parameters: Mapping[str, nn.Parameter], values: Mapping[str, Tensor]) -> None:
+    for name, value in values.items():
+        parameters[name].copy_(placed_like(value, parameters[name]))

@@ -1,0 +1,77 @@
+"""Next-token loss on chosen tokens, for any causal decoder."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.errors import InputError
+from lineal.models.decoders import context_length, decoder_layers
+from lineal.models.training import Objective
+
+
+class Tokens(NamedTuple):
+    """A sequence, and for each token whether it is learnt. Nothing predicts the first."""
+
+    ids: Sequence[int]
+    learnt: Sequence[bool]
+
+
+def padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """Rows filled with zeros on the right, where causal attention never looks."""
+    array = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return torch.from_numpy(array).to(device)
+
+
+@contextmanager
+def _logits_only_at(model: Any, chosen: Tensor) -> Iterator[None]:
+    """A hook, so that whatever the architecture does to its logits still happens."""
+    head = model.get_output_embeddings()
+    with head.register_forward_pre_hook(lambda _, inputs: (inputs[0][chosen][None],), prepend=True):
+        yield
+
+
+def token_losses(model: Any, rows: Sequence[Tokens], prefix: Tensor | None = None) -> Tensor:
+    """The cross-entropy of each learnt token, row after row. `prefix` is [rows, tokens, width] of
+    embeddings."""
+    device = model.get_input_embeddings().weight.device
+    ids = padded([row.ids for row in rows], device)
+    chosen = padded([row.learnt for row in rows], device)[:, 1:].bool()
+    targets, inputs = ids[:, 1:][chosen], {"input_ids": ids[:, :-1]}
+    if prefix is not None:
+        embedded = model.get_input_embeddings()(ids[:, :-1])
+        inputs = {"inputs_embeds": torch.cat([prefix.to(embedded.dtype), embedded], dim=1)}
+        chosen = nn.functional.pad(chosen, (prefix.shape[1], 0))
+    if chosen.shape[1] > context_length(model):
+        raise InputError(
+            f"An example has {chosen.shape[1] + 1} tokens, and the decoder takes {context_length(model)}. "
+            "Shorten the examples, or choose a decoder with a longer context."
+        )
+    with _logits_only_at(model, chosen):
+        logits = model(**inputs, use_cache=False).logits[0]
+    return nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+class TokenObjective(Objective[Tokens, Tokens]):
+    """Fine-tunes a decoder, or its adapters, on sequences that are tokenized already."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def prepare(self, examples: Sequence[Tokens]) -> list[Tokens]:
+        return sorted(examples, key=lambda row: -len(row.ids))
+
+    def terms(self, item: Tokens) -> int:
+        return sum(item.learnt[1:])
+
+    def units(self) -> list[nn.Module]:
+        return list(decoder_layers(self.model))
+
+    def forward(self, items: Sequence[Tokens]) -> Tensor:
+        return token_losses(self.model, items).sum()

@@ -1,0 +1,307 @@
+"""The one supervised loop: the expert, the curriculum, seeding, rounds and a policy's warm start all run it.
+
+A step's loss is the mean over all of its batch's terms (answer tokens, or positions), however the batch is
+cut into processes and micro-batches. Dropout stays off, so the seed decides the order of examples and nothing
+else.
+"""
+
+import math
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from lineal.methods.errors import InputError, RunError
+from lineal.methods.hashing import content_hash
+from lineal.models.distributed import autocast, recomputing, sharded_copy, start_accelerator, whole
+from lineal.models.snapshots import Standing, TrainingState, assign
+from lineal.recipes.models import TrainSettings
+
+Example = TypeVar("Example")
+Item = TypeVar("Item")
+Example_co = TypeVar("Example_co", covariant=True)
+
+# These may change between a snapshot and its resumption, for instance after running out of memory.
+_LAYOUT = {"micro_batch", "snapshot_every", "activation_checkpointing", "processes", "sharding"}
+
+
+class Source(Protocol[Example_co]):
+    """Examples that are fetched a batch at a time, and never held whole."""
+
+    def __len__(self) -> int: ...
+
+    def fetch(self, indices: Sequence[int], /) -> Sequence[Example_co]:
+        """The examples at these places, counted from 0, in this order."""
+
+
+Examples = Source[Example] | Sequence[Example]
+
+
+def fetch(examples: Examples[Example], indices: Sequence[int]) -> Sequence[Example]:
+    return (
+        [examples[index] for index in indices] if isinstance(examples, Sequence) else examples.fetch(indices)
+    )
+
+
+class Objective(nn.Module, ABC, Generic[Example, Item]):
+    """A model with its loss. The parameters that require a gradient train."""
+
+    @abstractmethod
+    def prepare(self, examples: Sequence[Example]) -> list[Item]:
+        """A batch, ready for `forward`. Items of like length should be neighbours."""
+
+    @abstractmethod
+    def forward(self, items: Sequence[Item]) -> Tensor:
+        """The sum of the items' loss terms."""
+
+    def terms(self, item: Item) -> int:
+        """How many terms the item adds to the loss."""
+        return 1
+
+    def units(self) -> list[nn.Module]:
+        """The layers that are sharded, and recomputed, one at a time."""
+        return []
+
+    def rate_factor(self, name: str) -> float:
+        """The learning rate of the named parameter, as a share of the run's."""
+        return 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """The metrics of one optimizer step, counted from 1."""
+
+    step: int
+    steps: int
+    loss: float
+    rate: float
+    gradient_norm: float
+    examples: int
+    terms: int
+    seconds: float
+    validation_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The callbacks run in the main process only."""
+
+    on_step: Callable[[Step], object] | None = None
+    on_snapshot: Callable[[int, Path], object] | None = None
+    """Gets the step and a folder, which it must copy: the folder is deleted afterwards."""
+    resume: Path | None = None
+    """Such a copy, to go on from. The model must be given as it was at the run's start."""
+
+
+NO_HOOKS = Hooks()
+
+
+@dataclass(frozen=True, slots=True)
+class Trained:
+    steps: int
+    loss: float | None
+    """Of the last step."""
+    best_step: int | None
+    """The step whose weights the model now has, if there was validation."""
+    validation_loss: float | None
+    stopped_early: bool
+
+
+def rate_at(step: int, steps: int, settings: TrainSettings) -> float:
+    """The rate of a step counted from 0. Neither the first nor the last is zero."""
+    warm = math.ceil(settings.warmup * steps)
+    if step < warm:
+        return settings.rate * (step + 1) / warm
+    if settings.schedule == "constant":
+        return settings.rate
+    return settings.rate * 0.5 * (1 + math.cos(math.pi * (step - warm) / (steps - warm)))
+
+
+def batch_order(count: int, batch: int, seed: int, start: int = 0) -> Iterator[list[int]]:
+    """The indices of each step from `start` on. Every epoch is a new permutation."""
+    epoch, skipped = divmod(start, -(-count // batch))
+    while True:
+        order = np.random.default_rng([seed % 2**64, epoch]).permutation(count)
+        for begin in range(skipped * batch, count, batch):
+            yield order[begin : begin + batch].tolist()
+        epoch, skipped = epoch + 1, 0
+
+
+def _optimizer(objective: Objective[Any, Any], settings: TrainSettings) -> torch.optim.Optimizer:
+    embeddings = {id(module.weight) for module in objective.modules() if isinstance(module, nn.Embedding)}
+    groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad:
+            decays = parameter.ndim > 1 and id(parameter) not in embeddings
+            groups.setdefault((objective.rate_factor(name), decays), []).append(parameter)
+    return torch.optim.AdamW(
+        [
+            {"params": parameters, "factor": factor, "weight_decay": settings.decay * decays}
+            for (factor, decays), parameters in groups.items()
+        ],
+        betas=(0.9, 0.95),
+        fused=True,
+    )
+
+
+class _Loop(Generic[Example, Item]):
+    """One process's part of the passes over a batch."""
+
+    def __init__(
+        self, objective: Objective[Example, Item], settings: TrainSettings, accelerator: Accelerator
+    ):
+        self.settings, self.accelerator = settings, accelerator
+        self.sharded = settings.sharding == "fsdp" and accelerator.num_processes > 1
+        if self.sharded:
+            self.objective = self.wrapped = sharded_copy(objective, type(objective).units, accelerator)
+        else:
+            self.objective, self.wrapped = objective, accelerator.prepare_model(objective)
+
+    def _losses(self, items: list[Item], *, learning: bool) -> Iterator[Tensor]:
+        """Every process makes equally many passes, since each may communicate. A spare pass counts for
+        nothing."""
+        processes = self.accelerator.num_processes
+        share = -(-len(items) // processes)
+        mine, size = items[self.accelerator.process_index :: processes], self.settings.micro_batch or share
+        for begin in range(0, share, size):
+            part = mine[begin : begin + size]
+            # Holding FSDP's gradients back would keep them whole on every device.
+            waits = learning and not self.sharded and begin + size < share
+            with self.accelerator.no_sync(self.wrapped) if waits else nullcontext():
+                with autocast(self.accelerator.device, self.settings.precision):
+                    loss = self.wrapped(part or items[:1])
+                yield loss * bool(part)
+
+    def learn(self, examples: Sequence[Example]) -> tuple[float, int]:
+        """Leaves the gradient of the batch's mean loss. Returns that loss, and its number of terms."""
+        items = self.objective.prepare(examples)
+        terms = sum(map(self.objective.terms, items))
+        total = torch.zeros((), device=self.accelerator.device)
+        for loss in self._losses(items, learning=True):
+            # The processes' gradients are averaged, and ours must add up.
+            (loss * (self.accelerator.num_processes / max(terms, 1))).backward()
+            total += loss.detach()
+        return float(self.accelerator.reduce(total, "sum")) / max(terms, 1), terms
+
+    @torch.no_grad()
+    def validate(self, examples: Examples[Example]) -> float:
+        total, terms, count = torch.zeros((), device=self.accelerator.device), 0, len(examples)
+        for begin in range(0, count, self.settings.batch):
+            indices = list(range(begin, min(begin + self.settings.batch, count)))
+            items = self.objective.prepare(fetch(examples, indices))
+            terms += sum(map(self.objective.terms, items))
+            total += sum(self._losses(items, learning=False))
+        return float(self.accelerator.reduce(total, "sum")) / max(terms, 1)
+
+
+def _update(state: TrainingState, loss: float, rate: float, clip: float) -> float:
+    norm = float(whole(nn.utils.clip_grad_norm_(state.parameters.values(), clip, foreach=True)))
+    if not math.isfinite(loss + norm):
+        raise RunError(
+            f"Training diverged at step {state.standing.step + 1}: the loss is {loss} and the gradient's "
+            f"norm {norm}. Lower the learning rate."
+        )
+    for group in state.optimizer.param_groups:
+        group["lr"] = rate * group["factor"]
+    state.optimizer.step()
+    state.optimizer.zero_grad()
+    state.standing.step += 1
+    state.standing.loss = loss
+    return norm
+
+
+def _note_validation(state: TrainingState, loss: float) -> None:
+    standing = state.standing
+    if standing.best_loss is None or loss < standing.best_loss:
+        standing.best_step, standing.best_loss, standing.stale = standing.step, loss, 0
+        state.best = state.weights()
+    else:
+        standing.stale += 1
+
+
+def _snapshot(state: TrainingState, hooks: Hooks, accelerator: Accelerator) -> None:
+    with tempfile.TemporaryDirectory(prefix="lineal-snapshot-") as folder:
+        state.save(Path(folder))
+        if hooks.on_snapshot and accelerator.is_main_process:
+            hooks.on_snapshot(state.standing.step, Path(folder))
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0
+
+
+def _run(
+    loop: _Loop[Example, Item],
+    state: TrainingState,
+    examples: Examples[Example],
+    validation: Examples[Example] | None,
+    seed: int,
+    hooks: Hooks,
+) -> None:
+    settings, standing, count = loop.settings, state.standing, len(examples)
+    steps = settings.total_steps(count)
+    order = batch_order(count, settings.batch, seed, standing.step)
+    while standing.step < steps:
+        started, indices, rate = time.perf_counter(), next(order), rate_at(standing.step, steps, settings)
+        loss, terms = loop.learn(fetch(examples, indices))
+        norm = _update(state, loss, rate, settings.clip)
+        seconds, validated = time.perf_counter() - started, None
+        if validation and (standing.step == steps or _due(standing.step, settings.validate_every)):
+            _note_validation(state, validated := loop.validate(validation))
+        if hooks.on_step and loop.accelerator.is_main_process:
+            hooks.on_step(
+                Step(standing.step, steps, loss, rate, norm, len(indices), terms, seconds, validated)
+            )
+        if standing.stale == settings.patience:
+            return
+        if standing.step < steps and _due(standing.step, settings.snapshot_every):
+            _snapshot(state, hooks, loop.accelerator)
+
+
+def train(
+    objective: Objective[Example, Item],
+    examples: Examples[Example],
+    settings: TrainSettings,
+    seed: int,
+    *,
+    validation: Examples[Example] | None = None,
+    hooks: Hooks = NO_HOOKS,
+) -> Trained:
+    """Trains in place, leaving the best validated weights, or else the last, in every process.
+
+    For several processes, call it from a function given to `distributed.run_in_processes`.
+    """
+    if settings.steps == 0:
+        return Trained(0, None, None, None, stopped_early=False)
+    if not len(examples):
+        raise InputError("There are no examples to train on.")
+    shapes = [(name, value.shape) for name, value in objective.named_parameters() if value.requires_grad]
+    run = content_hash(settings.model_dump(exclude=_LAYOUT), seed, len(examples), shapes)
+    loop = _Loop(objective.float().eval(), settings, start_accelerator())
+    parameters = {name: value for name, value in loop.objective.named_parameters() if value.requires_grad}
+    state = TrainingState(parameters, _optimizer(loop.objective, settings), Standing(run))
+    if hooks.resume:
+        state.restore(hooks.resume)
+    with (
+        recomputing(loop.objective.units() if settings.activation_checkpointing else []),
+        torch.enable_grad(),
+    ):
+        try:
+            _run(loop, state, examples, validation, seed, hooks)
+        finally:
+            state.optimizer.zero_grad()
+    if state.best or loop.sharded:
+        assign(dict(objective.named_parameters()), state.best or state.weights())
+    end = state.standing
+    return Trained(
+        end.step, end.loss, end.best_step, end.best_loss, end.step < settings.total_steps(len(examples))
+    )
