@@ -24,11 +24,11 @@ def write_message(path, message, encoding=None):
     return path
 
 
-def random_network(kind="bt4", *, layers=2, width=16, heads=2, seed=0):
+def random_network(kind="bt4", *, layers=2, width=16, heads=2, feed_forward=24, features=6, seed=0):
     """No two sizes are alike at the defaults, so that a transposed or swapped tensor shows."""
     assert kind in KINDS
     make = _Maker(np.random.default_rng(seed), width, heads)
-    weights = {27: [make.layer(rpe=kind == "bt5") for _ in range(layers)], 28: heads}
+    weights = {27: [make.layer(feed_forward, rpe=kind == "bt5") for _ in range(layers)], 28: heads}
     weights |= {33: make.values(width, 64, mean=1), 34: make.values(width, 64)}
     if kind != "bt5":
         weights[35] = make.matrix(64 * 64, 5)
@@ -38,8 +38,8 @@ def random_network(kind="bt4", *, layers=2, width=16, heads=2, seed=0):
         )
         network_format = {3: 6}
     else:
-        weights |= make.embedding(6) | make.dense(37, 64 * 6, 64 * 12) | make.norm(39, width)
-        weights |= {41: make.feed_forward(width + 12)} | make.norm(42, width)
+        weights |= make.embedding(features) | make.dense(37, 64 * features, 64 * 12) | make.norm(39, width)
+        weights |= {41: make.feed_forward(feed_forward + 4)} | make.norm(42, width)
         weights[44] = {1: make.value(1, 3, 5), 2: make.value(1, 3, 5)}
         weights[45] = make.dense(1, 20, width) | {3: make.policy(3, 5, 7), 4: make.policy(3, 5, 7)}
         network_format = {3: 7, 10: 2}
@@ -70,7 +70,7 @@ class _Maker:
     def feed_forward(self, hidden):
         return self.dense(1, hidden, self.width) | self.dense(3, self.width, hidden)
 
-    def layer(self, rpe):
+    def layer(self, hidden, rpe):
         width, generated = self.width, 5 * self.heads
         attention = {
             key: value for field in (1, 3, 5, 7) for key, value in self.dense(field, width, width).items()
@@ -80,7 +80,7 @@ class _Maker:
         else:
             attention[9] = {1: self.matrix(3, width)} | self.dense(2, 14, 64 * 3) | self.norm(4, 14)
             attention[9] |= self.dense(6, generated, 14) | self.norm(8, generated)
-        return {1: attention, 4: self.feed_forward(width + 8)} | self.norm(2, width) | self.norm(5, width)
+        return {1: attention, 4: self.feed_forward(hidden)} | self.norm(2, width) | self.norm(5, width)
 
     def policy(self, query, key, promotion):
         return self.dense(query, 12, 20) | self.dense(key, 12, 20) | {promotion: self.matrix(4, 12)}

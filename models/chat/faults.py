@@ -44,7 +44,7 @@ def read_fault(error: openai.APIError, settings: ChatSettings) -> Fault:
         cause = f"no connection ({error.__cause__ or error})"
         return Fault("passing", cause, "Check base_url, and that the server is up.")
     status, body = error.status_code, error.body
-    said = body.get("message", body) if isinstance(body, dict) else body
+    said = body.get("message", body.get("detail", body)) if isinstance(body, dict) else body
     cause = f"HTTP {status} ({said})" if said else f"HTTP {status}"
     if status == 402 or (status in (400, 403, 429) and _NO_QUOTA.search(str(body).lower())):
         return Fault("final", cause, "The account's quota is used up: add credit.")
