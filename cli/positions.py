@@ -1,0 +1,63 @@
+"""`lineal positions`: what the reader makes of a chess file. Output is streamed, as the file is."""
+
+import json
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from lineal.cli.output import json_option, plain
+from lineal.environments.chess.files import check_file, read_records
+from lineal.environments.chess.records import Kind, Record, Skipped
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option(
+    "--limit", type=click.IntRange(min=1), metavar="N", help="Stop after N records, read or skipped."
+)
+@json_option
+def positions(file: Path, limit: int | None, as_json: bool) -> None:
+    """Show what the reader makes of FILE: PGN, a Lichess puzzle table, or a list of FEN or EPD lines.
+
+    Positions go to stdout, each with its place in the file. What was skipped, and why, goes to stderr.
+    """
+    kind = check_file(file)
+    (_print_json if as_json else _print_text)(kind, islice(read_records(file, kind), limit))
+
+
+def _print_text(kind: Kind, items: Iterator[Record | Skipped]) -> None:
+    counts: Counter[str] = Counter()
+    for item in items:
+        if isinstance(item, Skipped):
+            counts["skipped"] += 1
+            click.echo(plain(f"Skipped {item.where}: {item.reason}"), err=True)
+            continue
+        counts.update(records=1, positions=len(item.positions))
+        for fen, ply in item.positions:
+            notes = [item.where, f"ply {ply}" if kind == "games" else "", item.title, " ".join(item.solution)]
+            click.echo(plain(f"{fen}  # {', '.join(filter(None, notes))}"))
+    records = f"{kind.capitalize()}: {counts['records']:,}. " if kind != "positions" else ""
+    click.echo(
+        f"{records}Positions: {counts['positions']:,}. Skipped or cut: {counts['skipped']:,}.", err=True
+    )
+
+
+def _print_json(kind: Kind, items: Iterator[Record | Skipped]) -> None:
+    write, records = sys.stdout.write, 0
+    write(f'{{\n  "kind": "{kind}",\n  "positions": [')
+    with tempfile.SpooledTemporaryFile(1 << 20, "w+") as skipped:
+        for item in items:
+            if isinstance(item, Skipped):
+                skipped.write(f"{',' if skipped.tell() else ''}\n    {json.dumps(item._asdict())}")
+            else:
+                write(("," if records else "") + ",".join(f'\n    "{fen}"' for fen, _ in item.positions))
+                records += 1
+        write('\n  ],\n  "skipped": [')
+        skipped.seek(0)
+        sys.stdout.writelines(skipped)
+    write(f'\n  ],\n  "records": {records}\n}}\n')

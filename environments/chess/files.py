@@ -1,0 +1,104 @@
+"""Users' chess files: what kind each is, and its records, streamed."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import chess
+
+from lineal.environments.chess.fen_lists import scan_positions
+from lineal.environments.chess.movetext import without_comments
+from lineal.environments.chess.pgn import MOVES_START, TAG_START, scan_games
+from lineal.environments.chess.puzzles import is_puzzle_row, read_header, scan_puzzles
+from lineal.environments.chess.records import PLACEMENT, Kind, Record, Skipped, Unparsed, label
+from lineal.environments.text_files import DamagedArchive, read_lines
+from lineal.methods.errors import InputError
+from lineal.methods.queen.positions import final_score
+
+HEAD_LINES = 1_000
+"""A file's kind must show within this many lines."""
+MAX_UNUSABLE_START = 10_000
+"""A file that starts with this many unusable records is refused, without reading gigabytes more."""
+
+_SCANNERS = {"games": scan_games, "puzzles": scan_puzzles, "positions": scan_positions}
+_FORMATS = {"games": "PGN", "puzzles": "a Lichess puzzle table", "positions": "a list of FEN or EPD lines"}
+
+
+def read_records(path: Path, kind: Kind | None = None) -> Iterator[Record | Skipped]:
+    """The file's records in order, with a `Skipped` in the place of each that cannot be read."""
+    return _parsed(scan(path, check_file(path, kind)))
+
+
+def check_file(path: Path, kind: Kind | None = None) -> Kind:
+    """The file's kind, or an InputError. Reads only as far as the first position that can be played from."""
+    found = _detect(path)
+    if kind and kind != found:
+        raise InputError(f"{path} is {_FORMATS[found]}, not {_FORMATS[kind]}. Give it as {found}.")
+    faults = []
+    for item in itertools.islice(_parsed(scan(path, found)), MAX_UNUSABLE_START):
+        if isinstance(item, Skipped):
+            faults.append(item)
+        elif any(is_unfinished(position.fen) for position in item.positions):
+            return found
+        else:
+            faults.append(Skipped(item.where, "the game is already over"))
+    if not faults:
+        raise InputError(f"{path} has a header but no {found}.")
+    extent = f" among its first {MAX_UNUSABLE_START:,} records" if len(faults) == MAX_UNUSABLE_START else ""
+    causes = "; ".join(f"{where}: {reason}" for where, reason in faults[:3])
+    more = f"; and {len(faults) - 3:,} more" if len(faults) > 3 else ""
+    raise InputError(f"{path} has no usable {found}{extent} ({causes}{more}).")
+
+
+def scan(path: Path, kind: Kind) -> Iterator[Unparsed | Skipped]:
+    """The records, not yet parsed. Of a damaged archive, the part before the damage is used."""
+    try:
+        yield from _SCANNERS[kind](read_lines(path))
+    except DamagedArchive as damage:
+        yield Skipped("the rest of the file", str(damage))
+
+
+def is_unfinished(fen: str) -> bool:
+    return final_score(chess.Board(fen)) is None
+
+
+def _parsed(items: Iterator[Unparsed | Skipped]) -> Iterator[Record | Skipped]:
+    for item in items:
+        yield from [item] if isinstance(item, Skipped) else item()
+
+
+def _detect(path: Path) -> Kind:
+    """By content alone. Reading a puzzle table as a list of FENs would put every position one move early."""
+    lines = _head(path)
+    for line in lines:
+        if TAG_START.match(line):
+            return "games"
+        if line.startswith(("{", "[")) and '":' in line:
+            raise InputError(f"{path} is JSON. Give PGN, a Lichess puzzle table, or one FEN a line.")
+        if header := read_header(line):
+            return "puzzles" if "moves" in header else "positions"
+        if not line.startswith(("#", "%")) and PLACEMENT.search(line.partition("{")[0]):
+            rows = [is_puzzle_row(row) for row in lines if PLACEMENT.search(row)]
+            return "puzzles" if 3 * sum(rows) >= 2 * len(rows) else "positions"
+        if MOVES_START.match(without_comments(line).strip()):
+            return "games"
+    if not lines:
+        raise InputError(f"{path} is empty.")
+    raise InputError(
+        f"{path} is not PGN, Lichess puzzles or a list of FENs: it starts with {label(lines[0], 60)!r}."
+    )
+
+
+def _head(path: Path) -> list[str]:
+    if path.exists() and not path.is_file():
+        fault = "a folder. Name one file in it" if path.is_dir() else "a pipe or a device. Save it as a file"
+        raise InputError(f"{path} is {fault}.")
+    lines = []
+    try:
+        for line in itertools.islice(read_lines(path), HEAD_LINES):
+            if line := line.strip():
+                lines.append(line[:4096])
+    except DamagedArchive:
+        if not lines:
+            raise
+    return lines

@@ -1,0 +1,108 @@
+"""Lichess's puzzle table, with or without its header, and in whatever shape a spreadsheet saved it."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from lineal.environments.chess.records import (
+    PLACEMENT,
+    BadRecord,
+    Position,
+    Record,
+    Skipped,
+    Unparsed,
+    label,
+    ordinary_board,
+)
+
+Header = dict[str, int]
+"""Each column's distance from the FEN's, which holds also where rows have an index that the header lacks."""
+
+_DELIMITER = re.compile(r"[,;\t|]")
+_UCI = r"[a-h][1-8][a-h][1-8][qrbn]?"
+_MOVES = re.compile(rf"{_UCI}(?:\s+{_UCI})*")
+_ID_COLUMNS = ("puzzleid", "id")
+
+
+def read_header(line: str) -> Header | None:
+    """The columns of a line that names one of them FEN."""
+    if "fen" not in line.lower() or PLACEMENT.search(line):
+        return None
+    names = [re.sub(r"[\W_]", "", cell).lower() for cell in _DELIMITER.split(line)]
+    return {name: index - names.index("fen") for index, name in enumerate(names)} if "fen" in names else None
+
+
+def is_puzzle_row(line: str) -> bool:
+    """A FEN, and a cell with the opponent's move and whole pairs of moves up to the solver's last."""
+    cells = (cell.strip().strip("\"'") for cell in _DELIMITER.split(line))
+    return any(_MOVES.fullmatch(cell) and len(cell.split()) % 2 == 0 for cell in cells)
+
+
+def scan_puzzles(lines: Iterable[str]) -> Iterator[Unparsed | Skipped]:
+    header, in_rows = None, False
+    for number, line in enumerate(lines, 1):
+        if line.lstrip().startswith("#") and not read_header(line):
+            continue
+        if PLACEMENT.search(line):
+            in_rows = True
+            yield partial(_parse, number, line, header)
+        elif columns := read_header(line):
+            header, in_rows = columns, True
+        # What comes before the table is its title, and a row of bare delimiters is an empty one.
+        elif (in_rows and re.search(r"\w", line)) or is_puzzle_row(line):
+            yield Skipped(f"line {number}", f"no FEN in {label(line, 40)!r}")
+
+
+def _parse(number: int, line: str, header: Header | None) -> list[Record | Skipped]:
+    where = f"line {number}"
+    try:
+        row = _row(line)
+        header = header or _guess_columns(row)
+        cell = {name: row.get(offset, "") for name, offset in header.items()}
+        fen, solution = _set_up(row[0], cell.get("moves", ""))
+    except BadRecord as fault:
+        return [Skipped(where, str(fault))]
+    name = next((label(cell[column]) for column in _ID_COLUMNS if cell.get(column)), str(number))
+    return [Record("puzzles", name, number, where, f"Puzzle {name}", (Position(fen, 0),), solution)]
+
+
+def _row(line: str) -> dict[int, str]:
+    """Cells by their distance from the FEN. Each line stands alone, so a stray quote costs one row."""
+    placement = PLACEMENT.search(line)
+    assert placement
+    delimiters = _DELIMITER.findall(line, placement.end()) or _DELIMITER.findall(line)[-1:] or [","]
+    try:
+        cells = next(csv.reader([line], delimiter=delimiters[0], skipinitialspace=True))
+    except csv.Error as error:
+        raise BadRecord(f"not a row of a table: {error}") from None
+    if len(cells) == 1 and cells[0] != line and line.startswith('"'):
+        return _row(cells[0])  # A spreadsheet that took the whole row for one cell has quoted it.
+    fen = next((index for index, cell in enumerate(cells) if placement[0] in cell), 0)
+    return {index - fen: cell.strip().strip("'") for index, cell in enumerate(cells)}
+
+
+def _guess_columns(row: dict[int, str]) -> Header:
+    """Lichess has the id before the FEN and the moves after it."""
+    moves = next((offset for offset, cell in row.items() if _MOVES.fullmatch(cell)), 1)
+    return {"moves": moves, "id": -1} if re.fullmatch(r"\w+", row.get(-1, "")) else {"moves": moves}
+
+
+def _set_up(fen: str, written: str) -> tuple[str, tuple[str, ...]]:
+    """Lichess's FEN is one move early: the first of the moves is the opponent's, which sets the puzzle."""
+    board, moves = ordinary_board(fen), re.findall(r"[^\s,'\"\[\]]+", written)
+    if not moves:
+        raise BadRecord("the puzzle has no Moves")
+    if len(moves) % 2:
+        raise BadRecord(
+            "an odd number of Moves: a Lichess puzzle has the opponent's move first and the solver's last"
+        )
+    for move in moves:
+        if not re.fullmatch(_UCI, move):
+            raise BadRecord(f"{label(move, 20)!r} in Moves is not a move in UCI notation, such as e2e4")
+        try:
+            board.push_uci(move)
+        except ValueError:
+            raise BadRecord(f"the move {move} is illegal") from None
+    solution = [board.pop().uci() for _ in moves[1:]]
+    return board.fen(), tuple(reversed(solution))

@@ -1,0 +1,145 @@
+"""A player as a UCI engine for chess GUIs, with its explanation as `info string` lines."""
+
+import contextlib
+import logging
+import textwrap
+import threading
+import unicodedata
+from collections.abc import Callable, Iterable
+from typing import TextIO
+
+import chess
+
+from lineal.environments.chess.records import DASHES
+from lineal.methods.errors import InputError, LinealError
+from lineal.methods.queen.positions import read_fen
+
+Think = Callable[[chess.Board], tuple[chess.Move, str]]
+"""A legal move and its explanation, for a board that has one. It is called in a thread of its own."""
+
+INFO_WIDTH = 200
+MAX_INFO_LINES = 200
+NO_MOVE = "0000"
+
+_COMMANDS = {"uci", "isready", "ucinewgame", "position", "go", "stop", "ponderhit", "quit"}
+_IGNORED = {"setoption", "debug", "register"}
+
+
+def serve_uci(think: Think, commands: Iterable[str], output: TextIO, name: str = "Lineal") -> None:
+    """Answers commands until `quit` or their end.
+
+    One explanation is all the thinking there is, so time and depth limits are ignored, and `stop` and `quit`
+    take effect when it has been written.
+    """
+    server = _Server(think, output, name)
+    try:
+        for line in commands:
+            words = line.split()
+            # The protocol says to pass over unknown words, and to read the rest of the line.
+            start = next((i for i, word in enumerate(words) if word in _COMMANDS | _IGNORED), None)
+            if start is not None and words[start] == "quit":
+                return
+            if start is not None:
+                server.obey(words[start], words[start + 1 :])
+    finally:
+        server.finish()
+
+
+def info_lines(text: str) -> list[str]:
+    """Printable ASCII behind `info string`, so that nothing in a model's text can pass for a command."""
+    lines = (part for line in text.splitlines() for part in textwrap.wrap(_ascii(line), INFO_WIDTH))
+    return [f"info string {line}" for line in lines][:MAX_INFO_LINES]
+
+
+def _ascii(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", " ".join(text.split()).translate(DASHES))
+    return "".join(c if " " <= c <= "~" else "?" for c in letters if not unicodedata.combining(c))
+
+
+class _Server:
+    def __init__(self, think: Think, output: TextIO, name: str) -> None:
+        self._think, self._output, self._name = think, output, name
+        self._board: chess.Board | None = chess.Board()
+        self._writing = threading.Lock()
+        self._may_answer = threading.Event()
+        self._search: threading.Thread | None = None
+
+    def obey(self, command: str, words: list[str]) -> None:
+        match command:
+            case "uci":
+                self._say(f"id name {_ascii(self._name)}", "id author the Lineal project", "uciok")
+            case "isready":
+                self._say("readyok")
+            case "ucinewgame":
+                self._board = chess.Board()
+            case "position":
+                self._set_position(words)
+            case "go":
+                self._go(words)
+            case "stop" | "ponderhit":
+                self._may_answer.set()
+
+    def finish(self) -> None:
+        self._may_answer.set()
+        if self._search:
+            self._search.join()
+
+    def _set_position(self, words: list[str]) -> None:
+        try:
+            self._board = _read_position(words)
+        except InputError as error:
+            self._board = None  # A move for the previous position would look like an answer to this one.
+            self._say(*info_lines(str(error)))
+
+    def _go(self, words: list[str]) -> None:
+        self.finish()
+        if "infinite" in words or "ponder" in words:
+            self._may_answer.clear()
+        allowed = words[words.index("searchmoves") :] if "searchmoves" in words else []
+        self._search = threading.Thread(target=self._answer, args=(self._board, allowed))
+        self._search.start()
+
+    def _answer(self, board: chess.Board | None, allowed: list[str]) -> None:
+        """Every `go` gets exactly one `bestmove`, whatever happens: a GUI would wait for ever."""
+        try:
+            move, text = self._choose(board, allowed)
+        except Exception as error:
+            if not isinstance(error, LinealError):
+                logging.getLogger(__name__).exception("The player failed")
+            move, text = NO_MOVE, f"No move: {error}"
+        self._say(*info_lines(text), *([f"info depth 1 pv {move}"] if move != NO_MOVE else []))
+        self._may_answer.wait()
+        self._say(f"bestmove {move}")
+
+    def _choose(self, board: chess.Board | None, allowed: list[str]) -> tuple[str, str]:
+        if board is None:
+            return NO_MOVE, "No move: the last position could not be read."
+        if not (legal := [move.uci() for move in board.legal_moves]):
+            return NO_MOVE, f"No move: it is {'checkmate' if board.is_check() else 'stalemate'}."
+        move, text = self._think(board.copy())
+        if move.uci() not in legal:
+            return NO_MOVE, f"{text}\nNo move: {move} is illegal."
+        asked = [word for word in allowed if word in legal]
+        if asked and move.uci() not in asked:
+            return asked[0], f"{text}\n{move} is not among the searchmoves, so the first of them is played."
+        return move.uci(), text
+
+    def _say(self, *lines: str) -> None:
+        with self._writing, contextlib.suppress(BrokenPipeError):
+            self._output.write("".join(f"{line}\n" for line in lines))
+            self._output.flush()
+
+
+def _read_position(words: list[str]) -> chess.Board:
+    end = words.index("moves") if "moves" in words else len(words)
+    if words[:1] not in (["startpos"], ["fen"]):
+        raise InputError("A position starts with 'startpos' or 'fen'.")
+    board = chess.Board() if words[0] == "startpos" else read_fen(" ".join(words[1:end]))
+    for word in words[end + 1 :]:
+        try:
+            board.push_uci(word)
+        except ValueError:
+            raise InputError(f"The move {word!r} is illegal in {board.fen()}.") from None
+    if not board.is_valid():
+        raise InputError(f"A null move leads to the impossible position {board.fen()}.")
+    return board
