@@ -2,10 +2,14 @@
 
 import random
 from functools import cache
+from itertools import islice
 
 import chess
 
+from lineal.environments.chess.endgames import endgames
+from lineal.environments.chess.stockfish import EnginePool, find_stockfish
 from lineal.methods.queen.explanation import FIELDS
+from lineal.methods.queen.scores import Search
 from lineal.methods.queen.tokens import TOKENS, write_move
 
 SPECIAL = (
@@ -35,6 +39,15 @@ def boards(count, seed=0):
     """The special positions for both colours, then `count` from random games. None is finished."""
     special = [chess.Board(fen) for fen in SPECIAL]
     return [*special, *(board.mirror() for board in special), *map(chess.Board, _played(count, seed))]
+
+
+@cache
+def searched():
+    """Positions from random games and pawn endings, each with Stockfish's three best lines."""
+    fens = [*(board.fen() for board in boards(60)), *islice(endgames(["KPvK", "KPPvKP"], 0), 40)]
+    with EnginePool(find_stockfish()) as pool:
+        results = pool.search([Search(fen, 400, 3) for fen in fens])
+    return list(zip(map(chess.Board, fens), results, strict=True))
 
 
 def garbage(count, words=(), seed=0):
