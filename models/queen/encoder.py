@@ -10,6 +10,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from lineal.methods.errors import InputError
+from lineal.models.weights import seeded
 from lineal.recipes.components import load_component
 from lineal.recipes.models import EncoderSettings
 
@@ -57,9 +58,12 @@ def _encoder_class(kind: str) -> type[Encoder]:
     return found
 
 
-def build_encoder(settings: EncoderSettings) -> Encoder | None:
-    """The recipe's encoder. An expert without a `path` is still untrained."""
-    return None if settings.kind == "none" else _encoder_class(settings.kind).build(settings)
+def build_encoder(settings: EncoderSettings, seed: int = 0) -> Encoder | None:
+    """The recipe's encoder. An expert without a `path` is still untrained, with weights drawn from `seed`."""
+    if settings.kind == "none":
+        return None
+    with seeded(seed):
+        return _encoder_class(settings.kind).build(settings).eval()
 
 
 def save_encoder(encoder: Encoder, folder: Path) -> None:

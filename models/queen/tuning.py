@@ -1,0 +1,128 @@
+"""Fine-tunes Queen's model on answers, with the right parts frozen. The encoder never trains."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.queen.tokens import TOKENS
+from lineal.models.conditioning import attached
+from lineal.models.decoders import decoder_layers
+from lineal.models.queen.bridge import GatedBlock
+from lineal.models.queen.model import QueenModel
+from lineal.models.supervised import Tokens, token_losses
+from lineal.models.training import NO_HOOKS, Examples, Hooks, Objective, Trained, train
+from lineal.recipes.models import TrainSettings
+
+Phase = Literal["curriculum", "explanations"]
+"""The curriculum trains the bridge and the chess tokens' rows; explanations train the whole decoder too.
+A decoder that was made new trains in both."""
+
+_Example = tuple[str, str | None, str]
+_Item = tuple[str, Tokens]
+
+
+class Example(NamedTuple):
+    """A plain tuple will do as well."""
+
+    fen: str
+    prompt: str | None
+    """None for the model's own prompt, which asks for an explanation."""
+    answer: str
+
+
+class _ChessRows(nn.Module):
+    """Changes to the 77 tokens' rows, as parameters of their own.
+
+    Masking the whole table's gradient would do the same, but keep optimizer state for every other row too.
+    """
+
+    def __init__(self, model: QueenModel) -> None:
+        super().__init__()
+        self.ids = [ids[0] for ids in model.decoder.encode(TOKENS)]
+        table, head = model.language.get_input_embeddings(), model.language.get_output_embeddings()
+        tables = [table.weight] if head.weight is table.weight else [table.weight, head.weight]
+        self.changes = nn.ModuleList(
+            nn.Embedding(len(TOKENS), weight.shape[1], _weight=weight.new_zeros(len(TOKENS), weight.shape[1]))
+            for weight in tables
+        )
+
+    @contextmanager
+    def applied(self, language: Any) -> Iterator[None]:
+        table, head = language.get_input_embeddings(), language.get_output_embeddings()
+        first: Any = self.changes[0].weight
+        last: Any = self.changes[-1].weight
+        ids = torch.tensor(self.ids, device=first.device)
+
+        def embed(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            change = (inputs[0][..., None] == ids).to(first.dtype) @ first
+            return output + change * getattr(table, "embed_scale", 1.0)  # type: ignore[no-any-return]
+
+        def score(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+            return output.index_add(-1, ids, (inputs[0] @ last.T).to(output.dtype))
+
+        with table.register_forward_hook(embed), head.register_forward_hook(score):
+            yield
+
+    @torch.no_grad()
+    def merge(self, language: Any) -> None:
+        tables = (language.get_input_embeddings(), language.get_output_embeddings())
+        for table, change in zip(tables, self.changes, strict=False):
+            table.weight[self.ids] += change.weight
+
+
+class _QueenObjective(Objective[_Example, _Item]):
+    def __init__(self, model: QueenModel, phase: Phase, decoder_rate_factor: float | None) -> None:
+        super().__init__()
+        frozen = phase == "curriculum" and not model.new_decoder
+        model.language.requires_grad_(not frozen)
+        self.model, self.rows = model, _ChessRows(model) if frozen else None
+        self.decoder_rate_factor = decoder_rate_factor or (1.0 if model.new_decoder else 0.1)
+
+    def prepare(self, examples: Sequence[_Example]) -> list[_Item]:
+        decoder, items = self.model.decoder, []
+        answers = decoder.encode([answer for _, _, answer in examples])
+        for (fen, prompt, _), answer in zip(examples, answers, strict=True):
+            asked = self.model.prompt_ids(fen, prompt)
+            learnt = [False] * len(asked) + [True] * (len(answer) + 1)
+            items.append((fen, Tokens([*asked, *answer, decoder.end_id], learnt)))
+        return sorted(items, key=lambda item: -len(item[1].ids))
+
+    def terms(self, item: _Item) -> int:
+        return sum(item[1].learnt)
+
+    def units(self) -> list[nn.Module]:
+        blocks = [module for module in self.model.modules() if isinstance(module, GatedBlock)]
+        return [*decoder_layers(self.model.language), *blocks]
+
+    def rate_factor(self, name: str) -> float:
+        return self.decoder_rate_factor if name.startswith("model.language.") else 1.0
+
+    def forward(self, items: Sequence[_Item]) -> Tensor:
+        model = self.model
+        condition = model.condition([fen for fen, _ in items], cached=False)
+        with ExitStack() as stack:
+            stack.enter_context(attached(model.language, model.blocks(cached=False), condition))
+            if self.rows is not None:
+                stack.enter_context(self.rows.applied(model.language))
+            return token_losses(model.language, [row for _, row in items], condition.prefix).sum()
+
+
+def fine_tune(
+    model: QueenModel,
+    examples: Examples[_Example],
+    phase: Phase,
+    settings: TrainSettings,
+    seed: int,
+    *,
+    validation: Examples[_Example] | None = None,
+    hooks: Hooks = NO_HOOKS,
+) -> Trained:
+    """Trains in place, on the answers' tokens and the token that ends them."""
+    objective = _QueenObjective(model, phase, settings.decoder_rate_factor)
+    trained = train(objective, examples, settings, seed, validation=validation, hooks=hooks)
+    if objective.rows is not None:
+        objective.rows.merge(model.language)
+    return trained
