@@ -33,7 +33,7 @@ _WORD = re.compile(r"[(){]|[^\s(){]+")
 _ANNOTATION = re.compile(r"[-+=/!?#±∓⩲⩱∞□⊙→↑⇆∆]+|[1-9]\d{0,2}|N|TN|D|ep")
 _NULL_MOVES = ("--", "Z0", "0000", "@@@@")
 _CASTLING = re.compile(r"[O0o](-?[O0o]){1,2}")
-_MOVE = re.compile(r"([^\W\da-h_x]*)[a-h]?[1-8]?[-x]?[a-h][1-8](?:=?([A-Z])|=?[qrbn])?")
+_MOVE = re.compile(r"([^\W\da-z_]*)[a-h]?[1-8]?[-x]?[a-h][1-8](?:=?([A-Z])|=?[qrbn])?")
 _RESULT = re.compile(RESULT)
 
 

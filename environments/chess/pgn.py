@@ -112,8 +112,8 @@ def _split(lines: Iterable[str]) -> Iterator[_Game]:
 
 
 def _is_tag(line: str, game: _Game) -> bool:
-    """Above the moves, any line in brackets is meant as a tag, well formed or not."""
-    return not game.moves or bool(TAG_START.match(line))
+    """Well formed or not: a FEN tag that passed for movetext would leave its game on the wrong board."""
+    return not game.moves or bool(re.match(r"\[\s*[A-Za-z]\w+[\s\"]", line))
 
 
 def _pieces(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
