@@ -10,8 +10,8 @@ from pydantic import Field, field_validator
 from lineal.methods.settings import Settings
 
 Message = dict[str, str]
-Ending = Literal["done", "step_limit", "context_full", "malformed", "sandbox_lost", "error"]
-"""Why a trajectory stopped. Every ending but `error` is verified as the sandbox then stands."""
+Ending = Literal["done", "step_limit", "context_full", "malformed"]
+"""Why a trajectory stopped. Whatever the reason, the sandbox is verified as it then stands."""
 
 
 class AgentSettings(Settings):

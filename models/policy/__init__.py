@@ -1,0 +1,1 @@
+"""The terminal agent's policy: its conversations, its loss and its update."""

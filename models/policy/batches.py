@@ -1,0 +1,112 @@
+"""From a batch of trajectories to the forward passes that it needs, and no more."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.depgpo.advantages import AlgorithmSettings, token_shares
+from lineal.methods.depgpo.turns import Experience
+from lineal.models.policy.loss import Targets
+
+_MOST_PADDING = 0.1
+
+
+@dataclass(frozen=True)
+class Row:
+    """One trajectory, up to its last token in the loss. `positions` are those that predict such a token."""
+
+    tokens: list[int]
+    positions: list[int]
+    logprobs: list[float]
+    advantages: list[float]
+    share: float
+
+
+IDLE = Row([0, 0], [0], [0.0], [0.0], share=0.0)
+"""Keeps a process that has run out of work in step with the others. It adds nothing to the gradient."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs_bt: Tensor
+    rows_n: Tensor
+    columns_n: Tensor
+    labels_n: Tensor
+    targets: Targets
+
+
+def rows_with_loss(batch: Sequence[Experience], settings: AlgorithmSettings) -> list[Row]:
+    """Steps whose advantage is 0 count in the averages, but need no work unless there is a KL term."""
+    rows = []
+    shares = token_shares([experience.reply_tokens for experience in batch], settings)
+    for experience, share in zip(batch, shares, strict=True):
+        row = Row([], [], [], [], share)
+        for turn, advantage in zip(experience.turns, experience.advantages, strict=True):
+            assert len(turn.logprobs) == len(turn.reply)
+            row.tokens.extend(turn.context)
+            if advantage or settings.kl:
+                row.positions.extend(range(len(row.tokens) - 1, len(row.tokens) - 1 + len(turn.reply)))
+                row.logprobs.extend(turn.logprobs)
+                row.advantages.extend([advantage] * len(turn.reply))
+            row.tokens.extend(turn.reply)
+        if row.positions:
+            del row.tokens[row.positions[-1] + 2 :]
+            rows.append(row)
+    return rows
+
+
+def divide(rows: Sequence[Row], limit: int, processes: int = 1) -> list[list[list[Row]]]:
+    """Each process's micro-batches, equally many, each of rows of like length within `limit` tokens."""
+    ordered = sorted(rows, key=lambda row: -len(row.tokens))
+    plans = [_pack(ordered[rank::processes], limit) for rank in range(processes)]
+    passes = max(len(plan) for plan in plans)
+    return [plan + [[IDLE]] * (passes - len(plan)) for plan in plans]
+
+
+def _pack(longest_first: Sequence[Row], limit: int) -> list[list[Row]]:
+    packs: list[list[Row]] = []
+    for row in longest_first:
+        if packs:
+            padded = len(packs[-1][0].tokens) * (len(packs[-1]) + 1)
+            used = sum(len(other.tokens) for other in packs[-1]) + len(row.tokens)
+            if padded <= limit and padded - used <= _MOST_PADDING * padded:
+                packs[-1].append(row)
+                continue
+        packs.append([row])
+    return packs
+
+
+def collate(rows: Sequence[Row], device: torch.device) -> MicroBatch:
+    """Padding goes on the right, where a causal model never looks, so no attention mask is needed."""
+    width = max(len(row.tokens) for row in rows)
+    tokens_bt = torch.tensor([row.tokens + [0] * (width - len(row.tokens)) for row in rows], device=device)
+    rows_n = torch.tensor([index for index, row in enumerate(rows) for _ in row.positions], device=device)
+    columns_n = torch.tensor([position for row in rows for position in row.positions], device=device)
+    targets = Targets(
+        sampled_logprobs=torch.tensor([value for row in rows for value in row.logprobs], device=device),
+        advantages=torch.tensor([value for row in rows for value in row.advantages], device=device),
+        shares=torch.tensor([row.share for row in rows for _ in row.positions], device=device),
+    )
+    return MicroBatch(tokens_bt[:, :-1], rows_n, columns_n, tokens_bt[rows_n, columns_n + 1], targets)
+
+
+def token_logprobs(
+    model: Callable[..., Any], head: nn.Module, batch: MicroBatch, temperature: float
+) -> Tensor:
+    """The log-probability of each token in the loss, at the temperature at which it was sampled.
+
+    A hook hands the output head those positions alone. The model's own forward pass still runs, so whatever
+    it does to its logits (capping, scaling) and whatever wraps it (DDP, FSDP) keep working.
+    """
+
+    def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (arguments[0][batch.rows_n, batch.columns_n].unsqueeze(0), *arguments[1:])
+
+    with head.register_forward_pre_hook(select, prepend=True):
+        logits_nv = model(input_ids=batch.inputs_bt, use_cache=False).logits.squeeze(0).float()
+    if temperature != 1:
+        logits_nv = logits_nv / temperature
+    return -nn.functional.cross_entropy(logits_nv, batch.labels_n, reduction="none")

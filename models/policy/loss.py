@@ -1,0 +1,43 @@
+"""The clipped ratio objective. Every tensor here has one entry for each token in the loss."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lineal.methods.depgpo.advantages import AlgorithmSettings
+
+
+@dataclass(frozen=True)
+class Targets:
+    sampled_logprobs: Tensor
+    advantages: Tensor
+    shares: Tensor
+    """Each token's share of the whole batch's loss, so that the losses of micro-batches simply add up."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    value: Tensor
+    clipped: Tensor
+    """How many tokens lost their gradient to clipping."""
+    kl: Tensor
+    """This part's share of the batch's k3 estimate; 0 without a reference."""
+    drift: Tensor
+    """The largest distance of a log-ratio from 0."""
+
+
+def policy_loss(
+    logprobs: Tensor, targets: Targets, settings: AlgorithmSettings, reference_logprobs: Tensor | None = None
+) -> Loss:
+    algorithm = settings.resolved
+    log_ratio = logprobs - targets.sampled_logprobs
+    ratio = log_ratio.clamp(max=20).exp()  # An infinite ratio would turn even a clipped gradient into NaN.
+    free = ratio * targets.advantages
+    held = ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high) * targets.advantages
+    value = -(torch.minimum(free, held) * targets.shares).sum()
+    kl = value.new_zeros(())
+    if reference_logprobs is not None:
+        gap = (reference_logprobs - logprobs).clamp(max=20)
+        kl = ((gap.exp() - gap - 1) * targets.shares).sum()
+    return Loss(value + settings.kl * kl, (held < free).sum(), kl.detach(), log_ratio.detach().abs().max())

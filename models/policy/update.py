@@ -1,0 +1,162 @@
+"""The policy update: one forward pass for each trajectory, and a gradient that depends on the batch alone.
+
+Every process is given the whole batch and takes its part, so the averages need no communication. Dropout
+stays off, or the ratio would not start at 1.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lineal.methods.depgpo.advantages import AlgorithmSettings
+from lineal.methods.depgpo.turns import Experience
+from lineal.methods.errors import RunError
+from lineal.methods.hashing import content_hash
+from lineal.models.decoders import Decoder, decoder_layers
+from lineal.models.distributed import (
+    autocast,
+    recomputing,
+    run_in_processes,
+    sharded_copy,
+    start_accelerator,
+    whole,
+)
+from lineal.models.policy.batches import MicroBatch, Row, collate, divide, rows_with_loss, token_logprobs
+from lineal.models.policy.loss import policy_loss
+from lineal.models.policy.versions import Version, trainable, with_adapters
+from lineal.models.snapshots import Standing, TrainingState
+from lineal.recipes.depgpo import UpdateSettings
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A batch, and the objective to apply to it."""
+
+    batch: Sequence[Experience]
+    algorithm: AlgorithmSettings
+    temperature: float
+    """At which the batch was sampled."""
+
+
+@dataclass(frozen=True)
+class Updated:
+    """The figures of the last pass, but for `drift`."""
+
+    loss: float
+    gradient_norm: float
+    kl: float
+    clipped: float
+    """The share of tokens whose ratio was clipped."""
+    drift: float
+    """The largest log-ratio, in size, of the first pass. It is 0 where sampler and trainer agree exactly."""
+    tokens: int
+    """In the loss, without those that had nothing to teach."""
+
+
+class Learner:
+    """A model with its optimizer, in one of the training processes."""
+
+    def __init__(self, model: Any, settings: UpdateSettings, reference: Any = None) -> None:
+        self.settings, self.accelerator = settings, start_accelerator()
+        self.sharded = settings.sharding == "fsdp" and self.accelerator.num_processes > 1
+        if self.sharded:
+            self.model = self.wrapped = sharded_copy(model.eval(), decoder_layers, self.accelerator)
+        else:
+            self.model, self.wrapped = model, self.accelerator.prepare_model(model.eval())
+        self.reference = None if reference is None else reference.eval().to(self.accelerator.device)
+        parameters = trainable(self.model)
+        optimizer = torch.optim.AdamW(
+            parameters.values(), settings.rate, weight_decay=settings.decay, fused=True
+        )
+        shapes = content_hash([(name, value.shape) for name, value in parameters.items()])
+        self.state = TrainingState(parameters, optimizer, Standing(shapes))
+
+    def update(self, lesson: Lesson) -> Updated | None:
+        """None if the batch has nothing to teach. Then no step is taken, or momentum alone would move
+        weights."""
+        rows = rows_with_loss(lesson.batch, lesson.algorithm)
+        if not rows:
+            return None
+        passes = []
+        for _ in range(self.settings.passes):
+            passes.append(self.accumulate(rows, lesson))
+            self._step(passes[-1])
+        return replace(passes[-1], drift=passes[0].drift)
+
+    def accumulate(self, rows: Sequence[Row], lesson: Lesson) -> Updated:
+        """Leaves the gradient of the whole batch's loss, clipped, in the parameters."""
+        accelerator, figures = self.accelerator, []
+        plan = divide(rows, self.settings.micro_batch_tokens, accelerator.num_processes)[
+            accelerator.process_index
+        ]
+        units = decoder_layers(self.model) if self.settings.activation_checkpointing else []
+        with recomputing(units), torch.enable_grad():
+            for number, part in enumerate(plan, 1):
+                # Holding FSDP's gradients back would keep them whole on every device.
+                waits = number < len(plan) and not self.sharded
+                with accelerator.no_sync(self.wrapped) if waits else nullcontext():
+                    found = self._backward(collate(part, accelerator.device), lesson)
+                figures.append(found * bool(part[0].share))
+        table: Tensor = accelerator.gather(torch.stack(figures))
+        loss, kl, clipped, _ = table.sum(dim=0).tolist()
+        tokens = sum(len(row.positions) for row in rows)
+        parameters = self.state.parameters.values()
+        norm = float(whole(nn.utils.clip_grad_norm_(parameters, self.settings.clip, foreach=True)))
+        return Updated(loss, norm, kl, clipped / tokens, float(table[:, 3].max()), tokens)
+
+    def _backward(self, batch: MicroBatch, lesson: Lesson) -> Tensor:
+        def logprobs(forward: Any, model: Any) -> Tensor:
+            with autocast(self.accelerator.device, self.settings.precision):
+                return token_logprobs(forward, model.get_output_embeddings(), batch, lesson.temperature)
+
+        with torch.no_grad():
+            reference = logprobs(self.reference, self.reference) if lesson.algorithm.kl else None
+        loss = policy_loss(logprobs(self.wrapped, self.model), batch.targets, lesson.algorithm, reference)
+        # The processes' gradients are averaged, and ours must add up.
+        (loss.value * self.accelerator.num_processes).backward()
+        return torch.stack([loss.value.detach(), loss.kl, loss.clipped.float(), loss.drift])
+
+    def _step(self, figures: Updated) -> None:
+        if not math.isfinite(figures.loss + figures.gradient_norm):
+            raise RunError(
+                f"The update diverged: the loss is {figures.loss} and the gradient's norm "
+                f"{figures.gradient_norm}. Lower update.rate."
+            )
+        self.state.optimizer.step()
+        self.state.optimizer.zero_grad()
+        self.state.standing.step += 1
+
+
+def update_version(
+    version: Version,
+    lesson: Lesson,
+    settings: UpdateSettings,
+    seed: int,
+    into: Path,
+    reference: Path | None = None,
+) -> Updated | None:
+    """Writes the next version's snapshot into the folder `into`, unless there is nothing to learn.
+
+    Every update starts from files, so an interrupted run and an undisturbed one take the same path.
+    """
+    if not rows_with_loss(lesson.batch, lesson.algorithm):
+        return None
+    return run_in_processes(settings.processes, _update, version, lesson, settings, seed, into, reference)
+
+
+def _update(
+    version: Version, lesson: Lesson, settings: UpdateSettings, seed: int, into: Path, reference: Path | None
+) -> Updated | None:
+    model = with_adapters(Decoder.load(version.base).model, version.lora, seed)
+    learner = Learner(model, settings, Decoder.load(reference).model if reference else None)
+    if version.snapshot is not None:
+        learner.state.restore(version.snapshot)
+    updated = learner.update(lesson)
+    learner.state.save(into)
+    return updated

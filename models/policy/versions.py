@@ -1,0 +1,65 @@
+"""A version of the policy: a base model, and what training has changed since.
+
+The changes are a training snapshot. They are every weight, or with LoRA the adapters alone.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from lineal.methods.errors import InputError
+from lineal.models.decoders import Decoder
+from lineal.models.snapshots import assign
+from lineal.models.weights import DTYPES, default_device, load_tensors, seeded
+from lineal.recipes.depgpo import LoraSettings
+from lineal.recipes.models import Precision
+
+CHANGED_WEIGHTS = "weights.safetensors"
+"""The one file of a snapshot that sampling needs."""
+
+
+@dataclass(frozen=True)
+class Version:
+    base: Path
+    snapshot: Path | None = None
+    lora: LoraSettings | None = None
+
+
+def with_adapters(model: Any, lora: LoraSettings | None, seed: int) -> Any:
+    """The model to train. New adapters add nothing to its output."""
+    if lora is None:
+        return model
+    from peft import LoraConfig, get_peft_model  # Importing it takes seconds.
+
+    config = LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules or ()) or "all-linear"
+    )
+    try:
+        with seeded(seed):
+            return get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise InputError(f"The adapters do not fit the model: {error} Correct lora.modules.") from None
+
+
+def merged(model: Any, lora: LoraSettings | None) -> Any:
+    """An ordinary model that computes the same."""
+    return model if lora is None else model.merge_and_unload()
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def load_version(version: Version, precision: Precision = "fp32") -> Decoder:
+    """For sampling or for saving as a checkpoint, with any adapters merged."""
+    decoder = Decoder.load(version.base)
+    model = decoder.model
+    if version.snapshot is not None:
+        adapted = with_adapters(model, version.lora, seed=0)
+        assign(trainable(adapted), load_tensors(version.snapshot / CHANGED_WEIGHTS))
+        model = merged(adapted, version.lora)
+    for parameter in model.parameters():  # Not `model.to`, which would also round the rotary frequencies.
+        parameter.data = parameter.data.to(DTYPES[precision])
+    return Decoder(model.to(default_device()), decoder.tokenizer)

@@ -1,0 +1,63 @@
+"""Fine-tuning on demonstrations, laid out token for token as rollouts will be."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lineal.methods.depgpo.agent import Message
+from lineal.methods.depgpo.turns import flatten
+from lineal.methods.errors import InputError
+from lineal.models.decoders import Decoder, build_decoder, context_length
+from lineal.models.distributed import is_main_process, run_in_processes
+from lineal.models.policy.chat import Chat
+from lineal.models.policy.versions import merged, with_adapters
+from lineal.models.supervised import TokenObjective, Tokens
+from lineal.models.training import NO_HOOKS, Hooks, Trained, train
+from lineal.recipes.depgpo import LoraSettings
+from lineal.recipes.models import DecoderSettings, TrainSettings
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    decoder: DecoderSettings
+    training: TrainSettings
+    lora: LoraSettings | None
+    context_tokens: int
+    seed: int
+
+
+def demonstration_tokens(chat: Chat, messages: Sequence[Message], limit: int) -> Tokens | None:
+    """As many whole turns as fit in `limit` tokens, with the loss on the replies. None if not even one
+    does."""
+    turns, length = [], 0
+    for turn in chat.turns(messages):
+        length += len(turn.context) + len(turn.reply)
+        if length <= limit:
+            turns.append(turn)
+    return Tokens(*flatten(turns)) if turns else None
+
+
+def warm_start(
+    plan: WarmStart, conversations: Sequence[Sequence[Message]], into: Path, hooks: Hooks = NO_HOOKS
+) -> Trained:
+    """Saves an ordinary Hugging Face folder. A named model with no conversations is saved as it is."""
+    return run_in_processes(plan.training.processes, _fine_tune, plan, conversations, into, hooks)
+
+
+def _fine_tune(
+    plan: WarmStart, conversations: Sequence[Sequence[Message]], into: Path, hooks: Hooks
+) -> Trained:
+    texts = (message["content"] for messages in conversations for message in messages)
+    decoder = build_decoder(plan.decoder, plan.seed, texts)
+    chat, limit = Chat(decoder), min(plan.context_tokens, context_length(decoder.model))
+    examples = [found for messages in conversations if (found := demonstration_tokens(chat, messages, limit))]
+    if conversations and not examples:
+        raise InputError(
+            f"No demonstration's first reply fits in {limit} tokens. Raise agent.context_tokens."
+        )
+    model = with_adapters(decoder.model, plan.lora, plan.seed)
+    settings = plan.training if examples else plan.training.model_copy(update={"steps": 0})
+    trained = train(TokenObjective(model), examples, settings, plan.seed, hooks=hooks)
+    if is_main_process():
+        Decoder(merged(model, plan.lora), decoder.tokenizer).save(into)
+    return trained
