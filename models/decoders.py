@@ -4,6 +4,7 @@ No code that comes with a model is ever run.
 """
 
 import datetime
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,6 +41,12 @@ _LOADING_NOTES = ("is_local", "local_files_only", "revision")
 transformers_logging.disable_progress_bar()
 
 
+def undated_template(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The chat template with a fixed date written in. transformers hands no function on to a template."""
+    today = r"""strftime_now\(\s*(['"])(.*?)\1\s*\)"""
+    return re.sub(today, lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template())
+
+
 @dataclass(frozen=True)
 class Decoder:
     model: PreTrainedModel
@@ -64,7 +71,7 @@ class Decoder:
             tokenize=False,
             add_generation_prompt=reply,
             enable_thinking=False,
-            strftime_now=_TEMPLATE_DATE.strftime,
+            chat_template=undated_template(self.tokenizer),
         )
         return str(text)
 

@@ -14,6 +14,8 @@ from transformers.utils.hub import cached_file
 from lineal.methods.errors import InputError, Outage
 from lineal.methods.hashing import content_hash, file_hash
 from lineal.models.chat.replies import Reply, Request, read_reply
+from lineal.models.decoders import undated_template
+from lineal.models.weights import default_device, seeded
 from lineal.recipes.chat import ChatSettings
 
 _MODEL_FILES = (".json", ".jinja", ".model", ".safetensors", ".txt")
@@ -56,8 +58,8 @@ class LocalChat:
             return Reply(rejection="refused", detail=detail)
         model = self._model
         ids = torch.tensor([prompt], device=model.device)
-        with torch.random.fork_rng(devices=[model.device] if ids.is_cuda else []), torch.inference_mode():
-            torch.random.default_generator.manual_seed(request.seed)
+        gpus = [model.device] if ids.is_cuda else []
+        with seeded(request.seed), torch.random.fork_rng(devices=gpus), torch.inference_mode():
             if ids.is_cuda:
                 torch.cuda.manual_seed(request.seed)
             output = model.generate(ids, attention_mask=torch.ones_like(ids), **self._options)
@@ -71,9 +73,10 @@ class LocalChat:
         if not self._tokenizer.chat_template:
             raise InputError(f"{self.settings.model} has no chat template. Name an instruction-tuned model.")
         messages = [{"role": role, "content": content} for role, content in request.messages]
+        options = {"chat_template": undated_template(self._tokenizer), **self.settings.template_options}
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False, **self.settings.template_options
+                messages, add_generation_prompt=True, tokenize=False, **options
             )
         except jinja2.TemplateError as error:
             raise InputError(f"{self.settings.model}'s chat template refuses the prompt: {error}") from None
@@ -115,9 +118,9 @@ class LocalChat:
 
     @cached_property
     def _model(self) -> Any:
-        cuda = torch.cuda.is_available()
-        model = self._load(AutoModelForCausalLM, dtype="auto" if cuda else "float32", use_safetensors=True)
-        return model.to("cuda" if cuda else "cpu").eval()
+        device = default_device()
+        dtype = "float32" if device.type == "cpu" else "auto"
+        return self._load(AutoModelForCausalLM, dtype=dtype, use_safetensors=True).to(device).eval()
 
     def _load(self, kind: Any, **options: object) -> Any:
         try:

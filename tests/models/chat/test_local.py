@@ -64,3 +64,10 @@ def test_a_folder_is_pinned_by_content_and_its_faults_are_named(folder, tmp_path
             chat(copy).check()
     with pytest.raises(InputError, match="cannot be loaded"):
         chat(tmp_path / "absent").check()
+
+
+def test_a_template_that_prints_the_date_gets_a_fixed_one(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "dated")
+    template = "{% if strftime_now('%d %B %Y') == '01 January 2026' %}a b{% else %}a{% endif %}"
+    (copy / "chat_template.jinja").write_text(template)
+    assert next(chat(copy).complete([Request.of("a", 0)]))[1].prompt_tokens == 2
