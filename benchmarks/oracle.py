@@ -1,7 +1,7 @@
 """Searches a second through the engine pool, over as many bare Stockfish processes that are fed directly.
 
 The bare processes get all their commands at once, prepared beforehand, and write to a file that nobody reads
-until the clock has stopped. Both sides make the same searches from a cleared engine, and start-up is not timed.
+until the clock has stopped. Both sides make the same searches from a cleared engine. Start-up is not timed.
 """
 
 import argparse
@@ -30,9 +30,8 @@ def middlegames(pool: EnginePool, count: int) -> list[str]:
     while len(fens) < count:
         boards = [chess.Board() for _ in range(1 + count // 50)]
         for ply in range(70):
-            for board, lines in zip(
-                boards, pool.search([Search(b.fen(), 50, 3) for b in boards]), strict=True
-            ):
+            results = pool.search([Search(board.fen(), 50, 3) for board in boards])
+            for board, lines in zip(boards, results, strict=True):
                 board.push_uci(rng.choice(lines).moves[0])
             boards = [board for board in boards if final_score(board) is None]
             fens.update({f"{board.epd()} {board.halfmove_clock} 1": None for board in boards if ply >= 10})
@@ -40,7 +39,7 @@ def middlegames(pool: EnginePool, count: int) -> list[str]:
 
 
 def bare(searches: list[Search], workers: int) -> tuple[float, list[Lines | None]]:
-    """Seconds, and the results. `ucinewgame` waits for the search before it, so no reply has to be awaited."""
+    """Seconds, and the results. `ucinewgame` waits for the search before it, so no reply is awaited."""
     start = "".join(f"setoption name {name} value {value}\n" for name, value in OPTIONS.items())
     scripts = [
         "".join(f"position fen {s.fen}\ngo nodes {s.nodes}\nucinewgame\n" for s in searches[worker::workers])

@@ -21,6 +21,7 @@ MAX_LINE_CHARS = 1_000_000
 
 _CHUNK = 1 << 16
 _ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # A frame, or a skippable frame.
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -141,7 +142,8 @@ def _encoding(path: Path, head: bytes) -> str:
     for mark, encoding in _BOMS.items():
         if head.startswith(mark):
             return encoding
-    if b"\0" not in head.rstrip(b"\0"):
+    # A database export may hold a stray NUL, and a crash may leave a file padded with them.
+    if len(_CONTROL.findall(head.rstrip(b"\0"))) <= 1 + len(head) // 50:
         return "utf-8"
     # UTF-16 without a mark: in mostly Latin text every other byte is zero.
     even, odd = head[::2].count(0) / len(head), head[1::2].count(0) / len(head)

@@ -52,7 +52,8 @@ def main_words(movetext: str) -> tuple[list[str], str | None]:
     """The words outside comments and variations, less numbers and annotations; and what was left open."""
     text = without_comments(movetext).translate(_SYMBOLS)
     text = _NOISE.sub(" ", _PROMOTION.sub(r"=\1\2", text))
-    words, depth = [], 0
+    words: list[str] = []
+    depth = 0
     for word in _WORD.findall(text):
         if word == "{":
             return words, "comment"

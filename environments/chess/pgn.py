@@ -18,6 +18,8 @@ from lineal.environments.chess.records import (
 )
 
 MAX_GAME_CHARS = 1_000_000
+MAX_DOUBTS = 50
+"""A variation that holds this many lines which look like new games was never closed."""
 ORDINARY_VARIANTS = {"", "?", "standard", "chess", "classical", "normal", "from position", "fromposition"}
 
 TAG_START = re.compile(r"\[\s*(\w+)\s*[\"“”„']")
@@ -36,20 +38,22 @@ class _Game:
     line: int = 0
     number: int = 0
     size: int = 0
+    doubts: int = 0
     tags: list[str] = field(default_factory=list)
     moves: list[str] = field(default_factory=list)
 
     def ends_before_tag(self, tag: str) -> bool:
         """A game may have no moves, and ChessBase leaves empty lines between the tags of one game."""
         name = tag.partition(" ")[0] + " "
-        return bool(self.moves) or any(known.startswith(name) for known in self.tags)
+        return bool(self.moves) or any(known.startswith(name) for known in self.tags[:64])
 
     def ends_before_moves(self, line: str, after_gap: bool) -> bool:
         """Whether a game without tags starts here."""
         if not (_FIRST_MOVE.match(line) or _ENDS_WITH_RESULT.search(self.moves[-1][-9:])):
             return False
         words, left_open = main_words("\n".join(self.moves))
-        return bool(words) and (after_gap or not left_open)
+        self.doubts += 1
+        return self.doubts > MAX_DOUBTS or (bool(words) and (after_gap or not left_open))
 
     def parse(self) -> list[Record | Skipped]:
         where = f"game {self.number}, line {self.line}"
@@ -95,9 +99,9 @@ def _split(lines: Iterable[str]) -> Iterator[_Game]:
         is_tag = starts_game or (line[0] == "[" and not in_comment and _is_tag(line, game))
         if is_tag:
             in_comment = False
-            ends = (game.moves or after_gap or starts_game) and game.ends_before_tag(line)
+            ends = bool(game.moves or after_gap or starts_game) and game.ends_before_tag(line)
         else:
-            ends = game.moves and not in_comment and game.ends_before_moves(line, after_gap)
+            ends = bool(game.moves) and not in_comment and game.ends_before_moves(line, after_gap)
             in_comment = _ends_in_comment(line, in_comment)
         if ends:
             yield game

@@ -76,7 +76,7 @@ def _row(line: str) -> dict[int, str]:
         cells = next(csv.reader([line], delimiter=delimiters[0], skipinitialspace=True))
     except csv.Error as error:
         raise BadRecord(f"not a row of a table: {error}") from None
-    if len(cells) == 1 and cells[0] != line and line.startswith('"'):
+    if len(cells) == 1 and line.startswith('"') and PLACEMENT.search(cells[0]):
         return _row(cells[0])  # A spreadsheet that took the whole row for one cell has quoted it.
     fen = next((index for index, cell in enumerate(cells) if placement[0] in cell), 0)
     return {index - fen: cell.strip().strip("'") for index, cell in enumerate(cells)}

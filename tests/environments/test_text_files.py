@@ -73,6 +73,10 @@ def test_encodings_and_line_endings_read_as_clean(read, encoding, ending):
     assert list(read(TEXT.replace("\n", ending).encode(encoding))) == LINES
 
 
+def test_a_stray_nul_is_replaced(read):
+    assert list(read(b"one\0two\nthree")) == ["one\ufffdtwo", "three"]
+
+
 def test_joined_files_may_differ_in_encoding(read):
     joined = "Réti\n".encode("cp1252") + "Réti ♘".encode("utf-8-sig")
     assert list(read(joined)) == ["Réti", "Réti ♘"]

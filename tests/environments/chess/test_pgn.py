@@ -114,6 +114,12 @@ def test_games_are_told_apart_however_they_were_joined(read, text):
     assert skips == []
 
 
+def test_an_open_variation_does_not_swallow_a_list_of_bare_games(read):
+    records, [skip] = read("1. e4 (\n" + "1. d4\n" * 200)
+    assert len(records) > 140
+    assert "never closed" in skip.reason
+
+
 def test_a_game_is_known_by_its_url_or_number_and_stray_text_is_no_game(read):
     first = '[Site "https://lichess.org/abcd1234"]\r[White "Réti"]\r[Black "A \\"B\\" C"]\r\r1. Nf3 *\r\r'
     records, skips = read(f"My games\r\r{first}{GOOD}".encode("cp1252"))
