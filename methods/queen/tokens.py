@@ -37,6 +37,8 @@ _TURNED = {
     **{token: PIECE_TOKENS[(index + 6) % 12] for token, index in _PIECE_INDEX.items()},
     EMPTY: EMPTY,
 }
+_ROLE = re.compile(r"(?<=\b[Tt]he )(?:player|opponent)\b|(?<=<)(?:PLAYER|OPPONENT)(?=>)")
+_OTHER_ROLE = {"player": "opponent", "opponent": "player", "PLAYER": "OPPONENT", "OPPONENT": "PLAYER"}
 
 
 def square_token(square: chess.Square, pov: chess.Color) -> str:
@@ -120,7 +122,9 @@ def turn_round(text: str) -> str:
     """The same text from the other side's point of view. Turning twice restores it.
 
     Only tokens change, so prose must name sides, files and ranks through tokens, never as "my" or "rank 2".
+    The exception is "the player" and "the opponent", as the authors' released models call the two sides.
     """
+    text = _ROLE.sub(lambda match: _OTHER_ROLE[match[0]], text)
     return TOKEN.sub(lambda match: _TURNED[match[0]], text)
 
 

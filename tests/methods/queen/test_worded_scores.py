@@ -2,6 +2,7 @@ import pytest
 
 from lineal.methods.queen.explanation import parse_explanation
 from lineal.methods.queen.scores import Score
+from lineal.methods.queen.tokens import turn_round
 
 
 def read(sentence):
@@ -47,3 +48,9 @@ def test_the_words_say_whom_an_amount_favours(sentence, cp, mate):
 )
 def test_without_a_named_side_only_a_leading_amount_or_zero_is_read(sentence, score):
     assert read(sentence) == score
+
+
+def test_turning_a_text_round_swaps_the_player_and_the_opponent():
+    text = "The player takes the opponent's <PIECE_OQ>, so <OPPONENT> resigns, as the players agree."
+    turned = "The opponent takes the player's <PIECE_MQ>, so <PLAYER> resigns, as the players agree."
+    assert (turn_round(text), turn_round(turned)) == (turned, text)
