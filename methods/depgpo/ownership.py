@@ -65,7 +65,7 @@ class History:
             self._replay(reads, sorted(versions, key=lambda version: version.path))
 
     def _look_around(self, command: int, paths: set[bytes]) -> None:
-        for path in sorted({parent for path in paths for parent in with_parents(path)}):
+        for path in sorted({parent for touched in paths for parent in with_parents(touched)}):
             file = self.files.get(path)
             if file and file.markers and file.version.kind != "absent":
                 self.surroundings[command].append(Reading(path, list(file.markers)))
@@ -78,7 +78,7 @@ class History:
                 self.readings[read.command].append(Reading(read.path, ids))
         sources = {move.path for move in moves}
         for version in versions:
-            if version.path in sources or version.renamed_from:
+            if version.renamed_from or (version.path in sources and version.kind == "absent"):
                 self.files.pop(version.path, None)
             self._apply(version)
 

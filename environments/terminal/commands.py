@@ -1,0 +1,117 @@
+"""Splits a step's shell text into commands. Where the parse is in doubt, the whole step is one command."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from lineal.environments.terminal.launch import shell_bytes
+
+BASH = Language(tree_sitter_bash.language())
+CHAINS = {"list", "redirected_statement", "pipeline", "negated_command"}
+"""The grammar hangs a redirection or a pipe on a whole `a && b`, so an operator can lie under any of these."""
+SEPARATOR = re.compile(rb"[ \t]*(?:[;&\n]|#[^\n]*\n)(?:[ \t\n]|#[^\n]*\n)*")
+COMMENTS = re.compile(rb"(?:\s|\\\n|#[^\n]*\n)*")
+HEAD_OR_TAIL = re.compile(r"(head|tail)(?: (?:-n ?|--lines[= ]|-)(\+?)(\d{1,9}))?")
+SED_RANGE = re.compile(r"sed -n ([1-9]\d{0,8})(?:,(\d{1,9}|\$))?p")
+
+
+class Piece(NamedTuple):
+    """A command. It starts at byte `start` of the step, right after `operator` if that is && or ||."""
+
+    start: int
+    operator: str
+    text: str
+
+
+def split_commands(step: str) -> list[Piece]:
+    """A pipeline, a loop, a heredoc and a list that is sent to the background are one command each."""
+    source = shell_bytes(step)
+    root = Parser(BASH).parse(source).root_node
+    statements = [node for node in root.named_children if node.type != "comment"]
+    if root.has_error or not _plainly_separated(source, statements) or not _heredocs_end(source, root):
+        return [Piece(0, "", step.strip())]
+    spans: list[tuple[int, str, int]] = []
+    for node in statements:
+        after = node.next_sibling
+        background = after if after and after.type == "&" else None
+        start, joint = node.start_byte, ""
+        for operator in () if background else _operators(node):
+            spans.append((start, joint, operator.start_byte))
+            start, joint = operator.end_byte, operator.type
+        spans.append((start, joint, (background or node).end_byte))
+    return _pieces(source, spans)
+
+
+def _pieces(source: bytes, spans: list[tuple[int, str, int]]) -> list[Piece]:
+    merged: list[tuple[int, str, int]] = []
+    for start, operator, end in spans:
+        if merged and b"PIPESTATUS" in source[start:end]:  # A mark between the two would overwrite it.
+            merged[-1] = (*merged[-1][:2], end)
+        else:
+            merged.append((start, operator, end))
+    return [
+        Piece(start, operator, COMMENTS.sub(b"", source[start:end], 1).decode(errors="replace").strip())
+        for start, operator, end in merged
+    ]
+
+
+def _plainly_separated(source: bytes, statements: list[Node]) -> bool:
+    pairs = zip(statements, statements[1:], strict=False)
+    return all(SEPARATOR.fullmatch(source, before.end_byte, after.start_byte) for before, after in pairs)
+
+
+def _heredocs_end(source: bytes, root: Node) -> bool:
+    """The grammar also ends a heredoc at a line that merely begins with its word, or is indented. Bash does not."""
+    for node in _walk(root) if b"<<" in source else ():
+        if node.type == "heredoc_end" and node.parent:
+            indent = source[source.rfind(b"\n", 0, node.start_byte) + 1 : node.start_byte]
+            if any(child.type == "<<-" for child in node.parent.children):
+                indent = indent.lstrip(b"\t")
+            continued = source[: node.start_byte].endswith(b"\\\n")
+            if indent or continued or source[node.end_byte : node.end_byte + 1] not in (b"", b"\n"):
+                return False
+    return True
+
+
+def _walk(root: Node, through: set[str] | None = None) -> Iterator[Node]:
+    todo = [root]
+    while todo:
+        node = todo.pop()
+        yield node
+        if through is None or node.type in through:
+            todo += reversed(node.children)
+
+
+def _operators(statement: Node) -> list[Node]:
+    return [node for node in _walk(statement, CHAINS) if node.type in ("&&", "||")]
+
+
+def partial_reads(command: str) -> dict[bytes, tuple[int, int | None]]:
+    """The slice of lines that a plain head, tail or `sed -n` takes from a file that is named only there."""
+    if not re.search("head|tail|sed", command):
+        return {}
+    source, slices = shell_bytes(command), {}
+    for node in _walk(Parser(BASH).parse(source).root_node, CHAINS | {"program"}):
+        try:
+            *words, name = shlex.split((node.text or b"").decode()) if node.type == "command" else [""]
+        except ValueError:
+            continue
+        if command.count(name) == 1 and (lines := _slice(" ".join(words))):
+            slices[name.encode()] = lines
+    return slices
+
+
+def _slice(options: str) -> tuple[int, int | None] | None:
+    if match := HEAD_OR_TAIL.fullmatch(options):
+        count = int(match[3] or 10)
+        if match[1] == "head" or (count == 0 and not match[2]):
+            return 0, count
+        return (max(count - 1, 0) if match[2] else -count), None
+    if match := SED_RANGE.fullmatch(options):
+        first = int(match[1])
+        return first - 1, None if match[2] == "$" else max(first, int(match[2] or first))
+    return None

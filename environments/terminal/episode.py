@@ -1,0 +1,143 @@
+"""One attempt at a task: steps in a traced sandbox, then the verifier."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from lineal.environments.terminal.commands import Piece, split_commands
+from lineal.environments.terminal.images import build_image
+from lineal.environments.terminal.offline import verifier_path
+from lineal.environments.terminal.recorder import Recorder
+from lineal.environments.terminal.results import StepResult, Verdict
+from lineal.environments.terminal.sandbox import Sandbox
+from lineal.environments.terminal.shell import Shell
+from lineal.environments.terminal.task import Task
+from lineal.environments.terminal.tracer import Tracer
+from lineal.environments.terminal.tree import Tree
+from lineal.environments.terminal.verifier import run_verifier
+from lineal.methods.depgpo.evidence import Command, Evidence
+from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.errors import Outage
+
+LONGEST_STEP = 1 << 20
+ENVIRONMENT = {
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "TERM": "dumb",
+    "PYTHONDONTWRITEBYTECODE": "1",  # Cached bytecode would make every import a write.
+}
+
+
+class Episode:
+    """A context manager. Any number run side by side; each is used by one thread at a time, which may vary.
+
+    Entering raises `InputError` if the task cannot be built, and `Outage` if no sandbox can start. After that
+    nothing that a step does raises. Without `traced` it is faster, and the evidence holds the commands alone.
+    `with_solution` puts the reference solution in /solution.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        settings: SandboxSettings,
+        cache_dir: Path,
+        *,
+        traced: bool = True,
+        with_solution: bool = False,
+    ) -> None:
+        self.task, self.settings = task, settings
+        self._cache_dir, self._traced, self._with_solution = Path(cache_dir), traced, with_solution
+        self._environment = {**ENVIRONMENT, **task.dockerfile.environment}
+        self._commands: list[Command] = []
+        self._steps = 0
+        self._death: str | None = None
+        self._verdict: Verdict | None = None
+
+    def __enter__(self) -> Self:
+        image = build_image(self.task, self.settings, self._cache_dir, self._with_solution)
+        self._tracer = Tracer(self.settings.trace_mb << 20, lambda: self._sandbox.processes.listening_ports())
+        self._tracer.gap = None if self._traced else "the episode was not traced"
+        with ExitStack() as stack:
+            sandbox = stack.enter_context(
+                Sandbox(image, self.settings, self._tracer.feed if self._traced else None)
+            )
+            pristine = Tree([bytes(image.store / layer) for layer in image.layers])
+            self._sandbox = sandbox
+            self._recorder = Recorder(self._tracer, pristine, sandbox.files, sandbox.processes, self.settings)
+            self._shell = Shell(sandbox, self.task.dockerfile.directory, self._environment)
+            if failure := self._start_shell():
+                raise Outage(
+                    f"The sandbox's shell cannot start: {failure.output.decode(errors='replace').strip()}"
+                )
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def step(self, shell_text: str) -> StepResult:
+        """Runs one reply's shell text. Text with no command in it still counts as a step."""
+        assert self._verdict is None, "the episode has been verified"
+        self._steps += 1
+        if "\0" in shell_text or len(shell_text) > LONGEST_STEP:
+            return StepResult(b"Not run: the text holds a NUL, or is longer than 1 MB.\n", 2, "refused")
+        if not (pieces := split_commands(shell_text)):
+            return StepResult(b"", 0, "completed")
+        try:
+            if not self._death:
+                return self._start_shell() or self._run(shell_text, pieces)
+        except Outage as error:
+            self._death = str(error)
+        return StepResult(f"{self._death}\n".encode(), 1, "shell_exited")
+
+    def _start_shell(self) -> StepResult | None:
+        if not self._shell.pid:
+            if failure := self._shell.start():
+                return StepResult(failure.output, failure.exit_status, "shell_exited")
+            self._tracer.adopt_shell(self._shell.pid, self._sandbox.processes.directory(self._shell.pid))
+        return None
+
+    def _run(self, shell_text: str, pieces: list[Piece]) -> StepResult:
+        first, piece = len(self._commands), pieces[0]
+        directory = self._begin_command()
+        for output, status, then in self._shell.run(shell_text, pieces):
+            text = piece.text.encode(errors="replace").decode()
+            self._commands.append(
+                Command(len(self._commands), self._steps - 1, text, output, directory, status)
+            )
+            self._recorder.record(self._commands[-1], self._shell.pid)
+            if not isinstance(then, int):
+                return StepResult(
+                    b"".join(command.output for command in self._commands[first:]), status, then
+                )
+            piece, directory = pieces[then], self._begin_command()
+        raise AssertionError("every step has an ending")
+
+    def _begin_command(self) -> bytes:
+        self._tracer.command = len(self._commands)
+        return self._sandbox.processes.directory(self._shell.pid)
+
+    def verify(self) -> Verdict:
+        """Ends the episode. A verifier that breaks gives an error, never a reward of 0."""
+        if self._verdict is None:
+            try:
+                result, output = (self._death, b"") if self._death else self._run_verifier()
+            except Outage as error:
+                result, output = str(error), b""
+            reward, problem = (None, result) if isinstance(result, str) else (result, None)
+            self._verdict = Verdict(reward, problem, output, self._evidence())
+        return self._verdict
+
+    def _run_verifier(self) -> tuple[float | str, bytes]:
+        self._shell.stop()
+        self._sandbox.read_trace()
+        if self._commands:  # Background processes may have gone on since the last step.
+            self._recorder.record(self._commands[-1], self._shell.pid)
+        self._tracer.adopt_supervisor()
+        environment = {**self._environment, "PATH": verifier_path(self._environment["PATH"])}
+        return run_verifier(self._sandbox, self.task, environment)
+
+    def _evidence(self) -> Evidence:
+        if self._death:  # The command that it died in is not on record.
+            return Evidence(self.task.instruction, self._steps, tuple(self._commands), incomplete=self._death)
+        return self._recorder.evidence(self.task.instruction, self._steps, self._commands)

@@ -1,0 +1,63 @@
+"""Tells which tasks can be trained on here: the solution scores 1, doing nothing scores 0, and the tests ran."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from lineal.environments.terminal.episode import Episode
+from lineal.environments.terminal.results import TaskCheck, Verdict
+from lineal.environments.terminal.task import Task, load_task
+from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.errors import InputError
+
+
+def check_task(task: Task, settings: SandboxSettings, cache_dir: Path) -> TaskCheck:
+    """Raises `Outage` where no sandbox starts, since that says nothing about the task."""
+    try:
+        return TaskCheck(task.name, _problem(task, settings, cache_dir))
+    except InputError as error:
+        return TaskCheck(task.name, str(error))
+
+
+def check_folders(
+    folders: Sequence[Path], settings: SandboxSettings, cache_dir: Path, workers: int = 1
+) -> Iterator[TaskCheck]:
+    """One result for each folder, in order. A folder that cannot be read is an unsound task."""
+
+    def check(folder: Path) -> TaskCheck:
+        try:
+            return check_task(load_task(folder), settings, cache_dir)
+        except InputError as error:
+            return TaskCheck(folder.name, str(error))
+
+    with ThreadPoolExecutor(workers) as pool:
+        yield from pool.map(check, folders)
+
+
+def _problem(task: Task, settings: SandboxSettings, cache_dir: Path) -> str | None:
+    if task.solution is None:
+        return "It has no solution script, so nothing shows that it can be solved here."
+    with Episode(task, settings, cache_dir, traced=False) as episode:
+        idle = episode.verify()
+    if idle.reward != 0:
+        return _describe("With no commands", idle, 0)
+    with Episode(task, settings, cache_dir, with_solution=True) as episode:
+        result = episode.step("bash /solution/solve.sh")
+        solved = episode.verify()
+    if solved.reward == 1:
+        return None
+    if result.ending != "completed":
+        return f"The solution was stopped: {result.ending}."
+    if result.exit_status:
+        return f"The solution failed with status {result.exit_status}: {_ending(result.output)}"
+    return _describe("With the solution", solved, 1)
+
+
+def _describe(attempt: str, verdict: Verdict, expected: int) -> str:
+    outcome = verdict.error or f"The reward is {verdict.reward:g}, not {expected}."
+    output = f" Its output ends: {_ending(verdict.output)}" if verdict.output.strip() else ""
+    return f"{attempt}, {outcome[0].lower()}{outcome[1:]}{output}"
+
+
+def _ending(output: bytes) -> str:
+    return " ".join(output[-2000:].decode(errors="replace").split())[-240:]

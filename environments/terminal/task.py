@@ -1,0 +1,200 @@
+"""Harbor and Terminal-Bench 1 task folders."""
+
+import os
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from lineal.environments.terminal.dockerfile import Dockerfile, parse_dockerfile
+from lineal.environments.terminal.text_files import read_text
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, file_hash
+
+MARKS = ("task.toml", "instruction.md", "task.yaml")
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """`content_hash` covers every file of the folder, but not its name or place. `solution` is shell text."""
+
+    name: str
+    instruction: str
+    content_hash: str
+    solution: str | None
+    directory: Path
+    format: Literal["harbor", "terminal-bench-1"]
+    dockerfile: Dockerfile = field(compare=False, repr=False)
+    test_script: str = field(repr=False)
+    verifier_seconds: float | None = None
+    verifier_environment: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def context(self) -> Path:
+        """The folder that the Dockerfile copies from."""
+        return self.directory / "environment" if self.format == "harbor" else self.directory
+
+    def require_unchanged(self) -> None:
+        if folder_hash(self.directory) != self.content_hash:
+            raise InputError(
+                f"The task {self.directory} has changed since it was read. Restore it, or start again."
+            )
+
+
+def folder_hash(folder: Path) -> str:
+    """Covers names, contents, links and execute bits."""
+    entries = []
+    try:
+        for parent, directories, files in os.walk(folder):
+            directories[:] = [name for name in directories if name not in (".git", "__pycache__")]
+            for path in (Path(parent, name) for name in directories + files):
+                state: object = None
+                if path.is_symlink():
+                    state = os.readlink(path)
+                elif path.is_file():
+                    state = (file_hash(path), bool(path.stat().st_mode & 0o100))
+                entries.append((os.path.relpath(path, folder), state))
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return content_hash(sorted(entries, key=lambda entry: entry[0]))
+
+
+def task_folders(directory: Path) -> list[Path]:
+    """The folder itself if it is a task, or else the tasks up to three levels below it, sorted."""
+    if not directory.is_dir():
+        raise InputError(f"{directory} is not a folder. Give a task's folder, or a folder of tasks.")
+    if found := _tasks_below(directory, 3):
+        return found
+    raise InputError(
+        f"{directory} holds no task: no folder in it has task.toml, instruction.md or task.yaml."
+    )
+
+
+def _tasks_below(folder: Path, levels: int) -> list[Path]:
+    if any(os.path.isfile(folder / mark) for mark in MARKS):
+        return [folder]
+    children = sorted(folder.glob("[!.]*/")) if levels else []
+    return [task for child in children for task in _tasks_below(child, levels - 1)]
+
+
+def load_tasks(directory: Path) -> list[Task]:
+    """Every task under a folder. One that cannot be read raises; `task_folders` lets a caller go on past it."""
+    return [load_task(folder) for folder in task_folders(Path(directory))]
+
+
+def load_task(directory: Path) -> Task:
+    """Raises `InputError` for a folder that is malformed, or that needs what the sandbox lacks."""
+    directory = Path(directory).resolve()
+    if not directory.is_dir():
+        raise InputError(f"{directory} is not a folder. Give a task's folder.")
+    if (directory / "task.toml").is_file() or (directory / "instruction.md").is_file():
+        return _harbor(directory)
+    if (directory / "task.yaml").is_file():
+        return _terminal_bench(directory)
+    raise InputError(f"{directory} is not a task: it has no task.toml, instruction.md or task.yaml.")
+
+
+def _harbor(folder: Path) -> Task:
+    path = folder / "task.toml"
+    try:
+        config = tomllib.loads(read_text(path)) if path.exists() else {}
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}.") from None
+    environment, verifier = (_table(config, key, path) for key in ("environment", "verifier"))
+    for key, needed in (("steps", config), ("gpus", environment), ("mcp_servers", environment)):
+        if needed.get(key):
+            raise InputError(f"{path} sets {key}, which the sandbox does not support.")
+    _refuse_services(folder / "environment")
+    recipe = folder / "environment" / "Dockerfile"
+    text = f"FROM {environment.get('docker_image', 'debian')}"
+    if recipe.exists() or "docker_image" not in environment:
+        text = read_text(recipe)
+    if "workdir" in environment:
+        text += f"\n\nWORKDIR {environment['workdir']}"
+    dockerfile = parse_dockerfile(text, str(recipe))
+    dockerfile.environment.update(_variables(environment, path))
+    solution = folder / "solution" / "solve.sh"
+    return Task(
+        name=folder.name,
+        instruction=_instruction(read_text(folder / "instruction.md"), folder / "instruction.md"),
+        content_hash=folder_hash(folder),
+        solution=read_text(solution) if solution.exists() else None,
+        directory=folder,
+        format="harbor",
+        dockerfile=dockerfile,
+        test_script=read_text(folder / "tests" / "test.sh"),
+        verifier_seconds=_seconds(verifier, "timeout_sec", path),
+        verifier_environment=_variables(verifier, path),
+    )
+
+
+def _terminal_bench(folder: Path) -> Task:
+    path = folder / "task.yaml"
+    config = _yaml(path)
+    if not isinstance(config, dict):
+        raise InputError(f"{path} must be a mapping with an `instruction`.")
+    if config.get("parser_name", "pytest") != "pytest":
+        raise InputError(f"{path} asks for the parser {config['parser_name']!r}; only pytest is supported.")
+    _refuse_services(folder)
+    return Task(
+        name=folder.name,
+        instruction=_instruction(config.get("instruction"), path),
+        content_hash=folder_hash(folder),
+        solution=_terminal_bench_solution(folder),
+        directory=folder,
+        format="terminal-bench-1",
+        dockerfile=parse_dockerfile(read_text(folder / "Dockerfile"), str(folder / "Dockerfile")),
+        test_script=read_text(folder / "run-tests.sh"),
+        verifier_seconds=_seconds(config, "max_test_timeout_sec", path),
+        verifier_environment=(("TEST_DIR", "/tests"),),
+    )
+
+
+def _terminal_bench_solution(folder: Path) -> str | None:
+    """solution.yaml holds keystrokes for an interactive terminal, which is no shell text."""
+    return read_text(folder / "solution.sh") if (folder / "solution.sh").exists() else None
+
+
+def _yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
+
+
+def _refuse_services(folder: Path) -> None:
+    for path in (folder / "docker-compose.yaml", folder / "docker-compose.yml"):
+        compose = _yaml(path) if path.exists() else None
+        services = compose.get("services") if isinstance(compose, dict) else None
+        if isinstance(services, dict) and len(services) > 1:
+            raise InputError(f"{path} starts {len(services)} containers, but the sandbox is a single one.")
+
+
+def _instruction(text: object, path: Path) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise InputError(f"{path} gives no instruction.")
+    return text.strip()
+
+
+def _table(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+    if not isinstance(table := config.get(key, {}), dict):
+        raise InputError(f"In {path}, {key} must be a table.")
+    return table
+
+
+def _variables(section: dict[str, Any], path: Path) -> tuple[tuple[str, str], ...]:
+    """As written: a ${NAME} is not filled in from the host, whose environment stays out of the sandbox."""
+    return tuple((name, str(value)) for name, value in _table(section, "env", path).items())
+
+
+def _seconds(section: dict[str, Any], key: str, path: Path) -> float | None:
+    try:
+        if key not in section:
+            return None
+        if (seconds := float(section[key])) > 0:
+            return seconds
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InputError(f"In {path}, {key} must be a positive number of seconds, not {section[key]!r}.")
