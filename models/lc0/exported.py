@@ -103,7 +103,7 @@ def read_exported(folder: Path) -> Lc0Encoder:
     """Reads `config.json` and the safetensors files. Code in the folder is never run."""
     try:
         config = _config(json.loads((folder / "config.json").read_bytes()))
-        stored = {}
+        stored: dict[str, torch.Tensor] = {}
         for path in sorted(folder.glob("*.safetensors")):
             stored |= load_file(path)
         with torch.device("meta"):
