@@ -75,43 +75,48 @@ class Engine:
             self.name = named[1]
         self._known_options = _OPTION.findall(greeting)
 
-    def configure(self, options: Options) -> None:
-        """Sets the options that changed. An engine would ignore a misspelt one, and play at full strength."""
+    def option_commands(self, options: Options) -> str:
+        """Commands for the options that change, which the caller must send.
+
+        An engine would ignore a misspelt option, and so might play at full strength.
+        """
+        commands = ""
         for name, value in options.items():
             if self._options.get(name) == value:
                 continue
             if name.lower() not in map(str.lower, self._known_options):
                 known = ", ".join(self._known_options) or "none"
                 raise InputError(f"{self.name} has no option {name!r}. Its options are: {known}.")
-            self._send(
+            self._options[name] = value
+            commands += (
                 f"setoption name {name} value {str(value).lower() if type(value) is bool else value}\n"
             )
-            self._options[name] = value
+        return commands
 
-    def _send(self, commands: str) -> None:
+    def ask(self, commands: str, until: str, seconds: float = 0, times: int = 1) -> str:
+        """Sends commands, and returns the output up to the `times`-th line that starts with `until`."""
         try:
             self._input.write(commands.encode())
         except OSError:
             raise EngineFailure("it ended") from None
-
-    def ask(self, commands: str, until: str, seconds: float = 0) -> str:
-        """Sends commands, and returns the output up to and including a line that starts with `until`."""
-        self._send(commands)
         allowed = self._patience + seconds
         deadline, marker = time.monotonic() + allowed, f"\n{until}".encode()
-        reply = bytearray(b"\n")
-        while True:
+        reply, counted = bytearray(b"\n"), 0
+        while times > 0:
+            if times > 2:
+                # Waking for every line that the engine prints would cost a tenth of a short search.
+                time.sleep(min(times / 2000, 0.005))
             left = deadline - time.monotonic()
             if left <= 0 or not self._poll.poll(min(left, 86_400) * 1000):
                 raise EngineFailure(f"it gave no '{until}' within {allowed:.3g} s")
             if not (chunk := self._output.read(1 << 16)):
                 raise EngineFailure("it ended")
-            unread = reply.rfind(b"\n")
             reply += chunk
-            if (found := reply.find(marker, unread)) >= 0 and (end := reply.find(b"\n", found + 1)) >= 0:
-                return reply[1:end].decode(errors="replace")
             if len(reply) > MAX_REPLY_BYTES:
                 raise EngineFailure(f"it wrote over {MAX_REPLY_BYTES >> 20} MB without a '{until}'")
+            whole_lines = reply.rfind(b"\n")
+            times, counted = times - reply.count(marker, counted, whole_lines), whole_lines
+        return reply[1 : reply.find(b"\n", reply.rfind(marker, 0, counted) + 1)].decode(errors="replace")
 
     def kill(self) -> None:
         # The group's id is safe to use until the guard has been waited for.
@@ -160,8 +165,7 @@ class Engines:
         engine = Engine(self._command, self._patience)
         try:
             engine.greet()
-            engine.configure(self._options)
-            engine.ask("isready\n", "readyok")
+            engine.ask(f"{engine.option_commands(self._options)}isready\n", "readyok")
         except BaseException:
             engine.close()
             raise

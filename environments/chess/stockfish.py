@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
+import chess
+
 from lineal.environments.chess.engines import ERROR_BUDGET, PATIENCE, Engine, EngineFailure, Engines
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, file_hash
@@ -20,6 +22,8 @@ MAX_HASH_MB = 256
 SEARCH_VERSION = 1
 """Part of the identity. It goes up when the same binary could give another result for the same search."""
 SLOWEST_NODES_A_SECOND = 5_000
+RUN_SEARCHES = 48
+RUN_NODES = 50_000
 
 _GAMES_FOLDERS = "/usr/games:/usr/local/games"
 _INSTALL = "Install it (`apt install stockfish` or `brew install stockfish`), or set LINEAL_STOCKFISH to it."
@@ -64,6 +68,7 @@ class EnginePool:
         self.identity = content_hash(file_hash(program), OPTIONS, NODES_PER_HASH_MB, SEARCH_VERSION)
         self._engines = Engines([str(program)], OPTIONS, workers, patience, error_budget)
         self.name = self._engines.name
+        self._workers = workers
 
     def __enter__(self) -> Self:
         return self
@@ -80,29 +85,85 @@ class EnginePool:
 
     def search(self, searches: Sequence[Search]) -> list[Lines]:
         """The results, in order. An impossible position is an InputError, and no engine sees it."""
-        distinct = list(dict.fromkeys(searches))
-        results = dict(zip(distinct, self._engines.map(self._search, distinct), strict=True))
+        results: dict[Search, Lines] = {}
+        for answered in self._engines.map(_answer, list(_runs(list(dict.fromkeys(searches)), self._workers))):
+            results |= answered
         return [results[search] for search in searches]
 
-    def _search(self, engine: Engine, search: Search) -> Lines:
+
+class _Run(tuple[Search, ...]):
+    """Searches that go to one engine together, so that it never waits for Python between them."""
+
+    def __str__(self) -> str:
+        return self[0].fen if len(self) == 1 else f"{len(self)} searches, from {self[0].fen}"
+
+
+def _runs(searches: Sequence[Search], workers: int) -> Iterator[_Run]:
+    """Runs shrink towards the end of a batch, so that all engines finish at about the same time."""
+    run: list[Search] = []
+    nodes = 0
+    for index, search in enumerate(searches):
+        run.append(search)
+        nodes += search.nodes * search.lines
+        if nodes >= RUN_NODES or len(run) >= min(RUN_SEARCHES, (len(searches) - index) // (2 * workers)):
+            yield _Run(run)
+            run, nodes = [], 0
+
+
+class _Request(NamedTuple):
+    search: Search
+    fen: str
+    lines: int
+
+    @property
+    def nodes(self) -> int:
+        return self.search.nodes * self.lines
+
+
+def _answer(engine: Engine, run: _Run) -> dict[Search, Lines]:
+    results: dict[Search, Lines] = {}
+    requests = []
+    for search in run:
         if search.nodes < 1 or search.lines < 1:
             raise InputError(f"A search needs at least one node and one line: {search}.")
         board = read_fen(search.fen)
         if (score := final_score(board)) is not None:
-            return (Line(score, ()),)
-        lines = min(search.lines, board.legal_moves.count()) if search.lines > 1 else 1
-        nodes = search.nodes * lines
-        engine.configure({"Hash": min(1 + nodes // NODES_PER_HASH_MB, MAX_HASH_MB), "MultiPV": lines})
-        # Earlier searches would leak through the hash table and move histories, which `ucinewgame` clears.
-        setup = f"ucinewgame\nposition fen {board.epd()} {board.halfmove_clock} 1\n"
-        output = engine.ask(f"{setup}go nodes {nodes}\n", "bestmove", nodes / SLOWEST_NODES_A_SECOND)
-        # Stopped within its first iteration, Stockfish reports 0.00 for moves that it has not looked at.
-        result = completed_lines(output, lines, nodes) or completed_lines(
-            engine.ask(f"{setup}go depth 1\n", "bestmove"), lines
-        )
-        if not result:
-            raise EngineFailure("it reported no scored line")
-        return result
+            results[search] = (Line(score, ()),)
+        else:
+            lines = min(search.lines, board.legal_moves.count()) if search.lines > 1 else 1
+            requests.append(_Request(search, _engine_fen(search.fen, board), lines))
+    results |= _go(engine, requests, by_nodes=True)
+    # Stopped within its first iteration, Stockfish reports 0.00 for moves that it has not looked at.
+    results |= _go(engine, [request for request in requests if request.search not in results], by_nodes=False)
+    if len(results) < len(run):
+        raise EngineFailure("it reported no scored line")
+    return results
+
+
+def _engine_fen(fen: str, board: chess.Board) -> str:
+    """One spelling for one position. The pieces' field was just checked, and is slow to write again."""
+    pieces = board.board_fen() if "~" in fen else fen.split()[0]
+    passed = "-" if board.ep_square is None else chess.square_name(board.ep_square)
+    return f"{pieces} {'w' if board.turn else 'b'} {board.castling_xfen()} {passed} {board.halfmove_clock} 1"
+
+
+def _go(engine: Engine, requests: Sequence[_Request], *, by_nodes: bool) -> dict[Search, Lines]:
+    """`ucinewgame` waits for the search before it, then clears the tables through which that would leak."""
+    if not requests:
+        return {}
+    commands = ""
+    for request in requests:
+        hash_mb = min(1 + request.nodes // NODES_PER_HASH_MB, MAX_HASH_MB)
+        options = engine.option_commands({"Hash": hash_mb, "MultiPV": request.lines})
+        limit = f"nodes {request.nodes}" if by_nodes else "depth 1"
+        commands += f"ucinewgame\n{options}position fen {request.fen}\ngo {limit}\n"
+    seconds = sum(request.nodes for request in requests) / SLOWEST_NODES_A_SECOND
+    outputs = engine.ask(commands, "bestmove", seconds, len(requests)).split("bestmove")[:-1]
+    return {
+        request.search: lines
+        for request, output in zip(requests, outputs, strict=True)
+        if (lines := completed_lines(output, request.lines, request.nodes if by_nodes else None))
+    }
 
 
 class _Report(NamedTuple):

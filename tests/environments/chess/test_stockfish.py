@@ -156,7 +156,7 @@ def test_an_engine_that_keeps_failing_is_an_outage_and_the_pool_recovers(tmp_pat
         script(program, "exit 1")
         [engine] = [child for child in children() - before if "stockfish" in child.name()]
         engine.kill()
-        with pytest.raises(Outage, match="failed 3 times in one batch, last on Search"):
+        with pytest.raises(Outage, match="failed 3 times in one batch, last on rnbqkbnr"):
             fragile.search([START])
         program.write_text(working)
         assert fragile.search([START])[0][0].moves
