@@ -90,7 +90,8 @@ class Smolgen(nn.Module):
         activate = _ACTIVATE[self.config.activation]
         x = self.first_norm(activate(self.first(self.compress(x).flatten(1))))
         x = self.second_norm(activate(self.second(x)))
-        return x.view(-1, self.heads, self.config.features)
+        result: Tensor = x.unflatten(1, (self.heads, self.config.features))
+        return result
 
 
 class Attention(nn.Module):
