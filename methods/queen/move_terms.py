@@ -45,7 +45,8 @@ def _defence(before: View, move: chess.Move, now: View) -> Iterator[Remark]:
         if not any(mates):
             yield Remark(72, "defence", "{stops|parries} the mate threat")
     threats = before.threatened_by(origin)
-    if threats and target not in threats and threats[0] not in now.board.attackers(not mover, target):
+    calm = target not in before.pieces and not now.board.is_check()
+    if threats and calm and threats[0] not in now.board.attackers(not mover, target):
         yield Remark(55, "defence", f"escapes from {before.piece(threats[0])}")
     for square in now.board.attacks(target) & before.board.occupied_co[mover] & now.board.occupied_co[mover]:
         if before.threatened_by(square) and not now.threatened_by(square):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import chess
 
 _RECENT = 24  # Positions that a move is tried on, so that the work stays linear in a text's length.
+_DEEPEST = 200  # Plies. Only a model that is stuck in a loop writes longer lines.
 
 
 class Trail:
@@ -31,10 +32,9 @@ class Trail:
             if not board.is_check():
                 yield _extended(board, chess.Move.null())
 
-    def play(self, board: chess.Board, move: chess.Move) -> chess.Board:
-        self.latest = _extended(board, move)
-        self._reached.append(self.latest)
-        return self.latest
+    def play(self, board: chess.Board, move: chess.Move) -> None:
+        self.latest = _extended(board, move) if len(board.move_stack) < _DEEPEST else None
+        self._reached += [self.latest] if self.latest else []
 
     def lose(self) -> None:
         """Notes a move that fits no board, which leaves the rest of its line without one too."""

@@ -1,0 +1,117 @@
+"""The moves, pieces, squares and sides that a sentence mentions, and the sentence's skeleton around them."""
+
+import re
+from dataclasses import dataclass, replace
+
+import chess
+
+from lineal.methods.queen.tokens import (
+    MOVE,
+    MOVE_PATTERN,
+    PIECE_PATTERN,
+    SIDE_PATTERN,
+    SQUARE_PATTERN,
+    long_form,
+    place_move,
+    read_piece,
+    read_square,
+    readable,
+)
+from lineal.methods.queen.trail import Trail
+
+PIECE_KINDS = {chess.piece_name(kind): kind for kind in chess.PIECE_TYPES}
+KIND_WORDS = "|".join(PIECE_KINDS)
+COMPOUND = (
+    r"(?![- ](?:pair|shield|cover|structure|chain|safety|side|end\w+|majority|break|storm|move|trade|exchange"
+    r"|sacrifice|fork|check|lift|push|advance|race|pawn|file|position|activity|up|down)\b)"
+)
+"""Follows a piece's name unless that is half of a term, as in "the bishop pair"."""
+
+_NO_ADJECTIVE = "and|or|of|on|at|to|by|with|from|for|in|the|an?|that|which|while|but|can|not|behind|near|are"
+_ADJECTIVES = rf"(?:(?!(?:{_NO_ADJECTIVE}) )[a-z-]{{2,20}}(?<!s) ){{0,3}}?"
+_MORE_SQUARES = rf"(?:, {SQUARE_PATTERN}){{0,7}},? and {SQUARE_PATTERN}"
+_PIECE = (
+    rf"(?:(?P<owner>{SIDE_PATTERN})'s |\b(?P<article>(?i:the|its|their|this|both|an?|no)) |(?<=\band ))"
+    rf"(?P<adjectives>{_ADJECTIVES})"
+)
+_MENTION = re.compile(
+    rf"(?P<line>{MOVE_PATTERN}(?: ?{MOVE_PATTERN})*)"
+    rf"|(?P<side>{SIDE_PATTERN})(?!'s)"
+    rf"|(?:{_PIECE})?(?:(?P<before>{SQUARE_PATTERN})[- ])?"
+    rf"(?P<kind>(?!{MOVE_PATTERN}){PIECE_PATTERN}|\b(?ai:{KIND_WORDS})(?=s?\b))(?P<plural>s)?{COMPOUND}"
+    rf"(?: (?:on|at) (?P<after>{SQUARE_PATTERN}(?(plural)(?:{_MORE_SQUARES})?)))?"
+    rf"|(?:\b[Tt]he (?:square )?)?(?P<square>{SQUARE_PATTERN})(?:[- ]square\b)?",
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """A line of moves (M), a piece (P), a square (Q) or a side (S)."""
+
+    sort: str
+    shown: str
+    colour: chess.Color | None = None
+    kind: chess.PieceType | None = None
+    squares: tuple[chess.Square, ...] = ()
+    article: str = ""
+    adjectives: tuple[str, ...] = ()
+    boards: tuple[chess.Board, ...] = ()
+    """A line's positions, from the one before its first move. Empty if one of its moves is illegal."""
+
+    def each(self) -> list["Mention"]:
+        """One mention for each square of "the pawns on c2 and c3"."""
+        return [replace(self, squares=(square,)) for square in self.squares] or [self]
+
+    def on(self, board: chess.Board) -> chess.SquareSet:
+        """The squares that this can stand for."""
+        if self.sort == "Q":
+            return chess.SquareSet(self.squares)
+        found = board.occupied if self.colour is None else board.occupied_co[self.colour]
+        if self.kind is not None:
+            found &= board.pieces_mask(self.kind, chess.WHITE) | board.pieces_mask(self.kind, chess.BLACK)
+        return chess.SquareSet(found) & (self.squares or chess.BB_ALL)
+
+
+def find_mentions(sentence: str, trail: Trail, pov: chess.Color, known: list[Mention]) -> str:
+    """The sentence in lower case, with "P3" where `known[3]` is a piece. Adds its mentions to `known`."""
+    parts, end, sentence = [], 0, sentence.replace("’", "'")
+    for match in _MENTION.finditer(sentence):
+        if mention := _mention(match, trail, pov):
+            parts += [sentence[end : match.start()].lower(), f"{mention.sort}{len(known)}"]
+            known.append(mention)
+            end = match.end()
+            parts.append(" " * sentence[end : end + 1].isdigit())  # Or it would join the mention's number.
+    return "".join([*parts, sentence[end:].lower()]).replace("can't", "cannot").replace("n't", " not")
+
+
+def _mention(match: re.Match[str], trail: Trail, pov: chess.Color) -> Mention | None:
+    if match["line"]:
+        return _line(MOVE.findall(match["line"]), trail, pov)
+    shown = readable(match[0][0].lower() + match[0][1:], chess.Board.empty(), pov)
+    squares = tuple(read_square(token, pov) for token in re.findall(SQUARE_PATTERN, match[0]))
+    side = match["side"] or match["owner"]
+    colour = read_piece(side.split()[1], pov).color if side else None
+    if not match["kind"]:
+        return Mention("S", shown, colour) if side else Mention("Q", shown, squares=squares)
+    article = "the" if side else (match["article"] or "").lower()
+    if match["kind"].startswith("<"):
+        piece = read_piece(match["kind"], pov)
+        colour, kind = piece.color, piece.piece_type
+    elif squares or (article not in ("a", "an", "no") and match["adjectives"] is not None):
+        kind = PIECE_KINDS[match["kind"].lower()]
+    else:
+        return None  # "A passed pawn" is a term, not a piece on the board.
+    adjectives = tuple((match["adjectives"] or "").lower().split())
+    return Mention("P", shown, colour, kind, squares, article, adjectives)
+
+
+def _line(written: list[str], trail: Trail, pov: chess.Color) -> Mention:
+    boards: list[chess.Board] = []
+    shown: list[str] = []
+    for item in written:
+        placed = place_move(trail, item, pov, continues=bool(boards))
+        if placed is None or trail.latest is None:
+            return Mention("M", " ".join([*shown, long_form(item, pov)]))
+        shown.append(placed[0].san(placed[1]))
+        boards += [trail.latest] if boards else [placed[0], trail.latest]
+    return Mention("M", " ".join(shown), boards[-2].turn, boards=tuple(boards))
