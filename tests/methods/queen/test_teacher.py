@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import chess
 import pytest
 
@@ -138,3 +141,10 @@ def test_the_seed_varies_the_wording_unless_it_is_brief():
 )
 def test_evaluations_are_rounded_and_clipped(score, written):
     assert written_score(score, TemplateSettings(rounding_cp=50, clip_cp=500, longest_mate=3)) == written
+
+
+def test_the_manuals_example_prints_what_the_manual_shows(capsys):
+    page = (Path(__file__).parents[3] / "docs/explanations.md").read_text()
+    code, shown = re.findall(r"```(?:python|text)\n(.*?)```", page, re.DOTALL)
+    exec(code)
+    assert capsys.readouterr().out == shown
