@@ -12,14 +12,19 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
 from lineal.models.conditioning import Block, Condition
+from lineal.models.projections import Projection, projection
 from lineal.models.supervised import padded
+from lineal.models.weights import count_parameters
 
 _FAMILY = {"llama", "mistral", "qwen2", "qwen3", "smollm3"}
 _FIXED_ROTATIONS = {"default", "linear", "llama3", "yarn"}
 _CACHE_GROWTH = 64
+_LEAST_ROWS_TO_COPY = 3
+MOST_PARAMETERS_TO_COPY = 500_000_000
+"""On a CPU, a model up to this size is decoded from a second copy of its weights, in a faster layout."""
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-"""From a layer's number and its queries, keys and values, [rows, tokens, heads, size], to [rows, tokens,
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's cache and its queries, keys and values, [rows, tokens, heads, size], to [rows, tokens,
 width]."""
 
 
@@ -32,18 +37,56 @@ def is_llama(model: Any) -> bool:
     )
 
 
-def _norm(module: Any, hidden: Tensor) -> Tensor:
-    return rms_norm(hidden, hidden.shape[-1:], module.weight, module.variance_epsilon)
+def _norm(module: Any) -> Projection:
+    weight, epsilon = module.weight, module.variance_epsilon
+    return lambda hidden: rms_norm(hidden, weight.shape, weight, epsilon)
+
+
+class _Layer:
+    def __init__(self, layer: Any, *, copy: bool) -> None:
+        attention, mlp = layer.self_attn, layer.mlp
+        self.size, self.key_heads = attention.head_dim, attention.config.num_key_value_heads
+        self.rotates, self.activation = getattr(attention, "use_rope", True), mlp.act_fn
+        self.first_norm, self.second_norm = (
+            _norm(layer.input_layernorm),
+            _norm(layer.post_attention_layernorm),
+        )
+        self.head_norms = (
+            [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
+        )
+        self.heads = projection([attention.q_proj, attention.k_proj, attention.v_proj], copy=copy)
+        self.output = projection([attention.o_proj], copy=copy)
+        self.up = projection([mlp.gate_proj, mlp.up_proj], copy=copy)
+        self.down = projection([mlp.down_proj], copy=copy)
+
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, cache: Tensor, attend: Attend) -> Tensor:
+        heads, last = self.heads(self.first_norm(hidden)).unflatten(-1, (-1, self.size)), -self.key_heads
+        both, value = heads[:, :, :last], heads[:, :, last:]  # Queries and keys are rotated together.
+        if self.head_norms:
+            both = torch.cat(
+                [self.head_norms[0](both[:, :, :last]), self.head_norms[1](both[:, :, last:])], dim=2
+            )
+        if self.rotates:
+            both = torch.addcmul(both * cos, both.roll(self.size // 2, -1), sin)
+        hidden = hidden + self.output(attend(cache, both[:, :, :last], both[:, :, last:], value))
+        gate, raised = self.up(self.second_norm(hidden)).chunk(2, dim=-1)
+        return hidden + self.down(self.activation(gate) * raised)
 
 
 class LlamaRunner:
     refills = True
 
     def __init__(self, model: Any, blocks: Mapping[int, Block], rows: int) -> None:
-        self.body, self.head, self.blocks = model.get_decoder(), model.get_output_embeddings(), blocks
-        self.layers = list(self.body.layers)
+        self.body, self.blocks = model.get_decoder(), blocks
         weight = self.body.embed_tokens.weight
-        self.device, self.size = weight.device, self.layers[0].self_attn.head_dim
+        copy = (
+            weight.is_cpu
+            and rows >= _LEAST_ROWS_TO_COPY
+            and count_parameters(model) <= MOST_PARAMETERS_TO_COPY
+        )
+        self.layers = [_Layer(layer, copy=copy) for layer in self.body.layers]
+        self.norm, self.head = _norm(self.body.norm), projection([model.get_output_embeddings()], copy=copy)
+        self.device, self.size = weight.device, self.layers[0].size
         shape = (2, rows, model.config.num_key_value_heads, 0, self.size)
         self.cache = [weight.new_zeros(shape) for _ in self.layers]
         self.memory: dict[int, tuple[Tensor, ...]] = {}
@@ -62,10 +105,10 @@ class LlamaRunner:
         self._remember(rows, condition)
         self.lengths += lengths
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
             query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-            self.cache[layer][0, rows, :, :longest] = key
-            self.cache[layer][1, rows, :, :longest] = value
+            cache[0, rows, :, :longest] = key
+            cache[1, rows, :, :longest] = value
             mixed = scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
             return mixed.transpose(1, 2).flatten(2)
 
@@ -84,8 +127,8 @@ class LlamaRunner:
         unseen = torch.arange(longest, device=self.device) > positions[:, None, None, None]
         mask = hidden.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            keys, values = self.cache[layer][:, :count, :, :longest]
+        def attend(cache: Tensor, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            keys, values = cache[:, :count, :, :longest]
             keys[rows, :, positions] = key[:, 0]
             values[rows, :, positions] = value[:, 0]
             # The heads that share a key head become its queries, so the cache is read only once.
@@ -127,23 +170,11 @@ class LlamaRunner:
 
     def _through_layers(self, hidden: Tensor, positions: Tensor, rows: slice, attend: Attend) -> Tensor:
         cos, sin = self.cos[positions], self.sin[positions]
-        heads = (*hidden.shape[:2], -1, self.size)
-        for index, layer in enumerate(self.layers):
+        for index, (layer, cache) in enumerate(zip(self.layers, self.cache, strict=True)):
             if index in self.blocks:
                 hidden = self.blocks[index](hidden, *(part[rows] for part in self.memory[index]))
-            attention, normed = layer.self_attn, _norm(layer.input_layernorm, hidden)
-            query, key = attention.q_proj(normed).view(heads), attention.k_proj(normed).view(heads)
-            if "q_norm" in attention._modules:
-                query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
-            if vars(attention).get("use_rope", True):
-                query = torch.addcmul(query * cos, query.roll(self.size // 2, -1), sin)
-                key = torch.addcmul(key * cos, key.roll(self.size // 2, -1), sin)
-            hidden = hidden + attention.o_proj(
-                attend(index, query, key, attention.v_proj(normed).view(heads))
-            )
-            hidden = hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
+            hidden = layer(hidden, cos, sin, cache, attend)
         return hidden
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.head(_norm(self.body.norm, hidden))
-        return logits
+        return self.head(self.norm(hidden))

@@ -70,7 +70,8 @@ class _Layer(nn.Module):
         # A bias for each head and step between two squares. The heads start at different ranges.
         steps = torch.arange(-7, 8).abs()
         distance = torch.maximum(steps[:, None], steps[None]).flatten()
-        self.offsets = nn.Embedding(225, heads, _weight=-distance[:, None] * torch.linspace(1.5, 0, heads))
+        slopes = 2 * torch.arange(heads) / heads
+        self.offsets = nn.Embedding(225, heads, _weight=-distance[:, None] * slopes)
 
     def forward(self, squares: Tensor, offsets: Tensor) -> Tensor:
         parts = self.projection(self.attention_norm(squares)).unflatten(-1, (3, self.heads, -1))

@@ -68,6 +68,11 @@ def test_the_cache_grows_without_loss():
     assert_uncached_agrees(model, asked, generate(model, asked, FREE, ()))
 
 
+def test_packed_weights_give_the_same_logits(monkeypatch):
+    monkeypatch.setattr("lineal.models.projections._WORTH_PACKING", 0)
+    assert_uncached_agrees(tiny(), requests(), generate(tiny(), requests(), FREE, {0}))
+
+
 def test_adapters_take_part():
     from peft import LoraConfig, get_peft_model
 
