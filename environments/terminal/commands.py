@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import tree_sitter_bash
@@ -12,7 +13,7 @@ from lineal.environments.terminal.launch import shell_bytes
 
 BASH = Language(tree_sitter_bash.language())
 CHAINS = {"list", "redirected_statement", "pipeline", "negated_command"}
-"""The grammar hangs a redirection or a pipe on a whole `a && b`, so an operator can lie under any of these."""
+"""The grammar hangs a redirection or a pipe on a whole `a && b`, so operators can lie under these."""
 SEPARATOR = re.compile(rb"[ \t]*(?:[;&\n]|#[^\n]*\n)(?:[ \t\n]|#[^\n]*\n)*")
 COMMENTS = re.compile(rb"(?:\s|\\\n|#[^\n]*\n)*")
 HEAD_OR_TAIL = re.compile(r"(head|tail)(?: (?:-n ?|--lines[= ]|-)(\+?)(\d{1,9}))?")
@@ -46,6 +47,13 @@ def split_commands(step: str) -> list[Piece]:
     return _pieces(source, spans)
 
 
+def split_steps(script: str) -> list[str]:
+    """A script as one step for each of its top-level statements."""
+    source = shell_bytes(script)
+    starts = [piece.start for piece in split_commands(script) if not piece.operator]
+    return [source[a:b].decode(errors="surrogateescape").strip() for a, b in pairwise([*starts, len(source)])]
+
+
 def _pieces(source: bytes, spans: list[tuple[int, str, int]]) -> list[Piece]:
     merged: list[tuple[int, str, int]] = []
     for start, operator, end in spans:
@@ -60,12 +68,12 @@ def _pieces(source: bytes, spans: list[tuple[int, str, int]]) -> list[Piece]:
 
 
 def _plainly_separated(source: bytes, statements: list[Node]) -> bool:
-    pairs = zip(statements, statements[1:], strict=False)
+    pairs = pairwise(statements)
     return all(SEPARATOR.fullmatch(source, before.end_byte, after.start_byte) for before, after in pairs)
 
 
 def _heredocs_end(source: bytes, root: Node) -> bool:
-    """The grammar also ends a heredoc at a line that merely begins with its word, or is indented. Bash does not."""
+    """Unlike bash, the grammar ends a heredoc at a line that is indented, or merely begins with its word."""
     for node in _walk(root) if b"<<" in source else ():
         if node.type == "heredoc_end" and node.parent:
             indent = source[source.rfind(b"\n", 0, node.start_byte) + 1 : node.start_byte]
@@ -100,9 +108,13 @@ def partial_reads(command: str) -> dict[bytes, tuple[int, int | None]]:
             *words, name = shlex.split((node.text or b"").decode()) if node.type == "command" else [""]
         except ValueError:
             continue
-        if command.count(name) == 1 and (lines := _slice(" ".join(words))):
+        if (lines := _slice(" ".join(words))) and _mentions(name, command) == 1:
             slices[name.encode()] = lines
     return slices
+
+
+def _mentions(name: str, command: str) -> int:
+    return len(re.findall(rf"(?<![\w.-]){re.escape(name)}(?![\w.-])", command))
 
 
 def _slice(options: str) -> tuple[int, int | None] | None:

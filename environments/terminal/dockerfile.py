@@ -1,4 +1,4 @@
-"""Reads a single-stage Dockerfile into steps that can be replayed without Docker. The rest is refused by name."""
+"""Reads a single-stage Dockerfile into steps to replay without Docker. The rest is refused by name."""
 
 import json
 import posixpath

@@ -10,6 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from lineal.environments.terminal.launch import HOST_PATH
+from lineal.environments.terminal.layers import open_store
+from lineal.environments.terminal.roots import host_root
+from lineal.environments.terminal.sandbox import Sandbox
 from lineal.environments.terminal.seccomp import MACHINES
 from lineal.methods.depgpo.settings import SandboxSettings
 from lineal.methods.errors import LinealError
@@ -33,6 +36,13 @@ RESTRICTIONS = {
 
 def sandbox_problems() -> list[str]:
     """Empty where a traced sandbox really starts. Each problem names its fix."""
+    if problems := missing_prerequisites():
+        return problems
+    return [f"{failure} {_likely_fix()}"] if (failure := _trial()) else []
+
+
+def missing_prerequisites() -> list[str]:
+    """The problems that show without starting a sandbox."""
     if platform.system() != "Linux":
         return [
             f"The sandbox needs Linux, and this is {sys.platform}. Run DepGPO in a Linux virtual machine."
@@ -46,8 +56,6 @@ def sandbox_problems() -> list[str]:
         problems.append(
             f"The sandbox needs Linux 5.14 or newer, and this is {platform.release()}. Upgrade it."
         )
-    if not problems and (failure := _trial()):
-        problems.append(f"{failure} {_likely_fix()}")
     return problems
 
 
@@ -67,10 +75,6 @@ def _program_problem(program: str) -> str | None:
 
 
 def _trial() -> str | None:
-    from lineal.environments.terminal.layers import open_store
-    from lineal.environments.terminal.roots import host_root
-    from lineal.environments.terminal.sandbox import Sandbox
-
     try:
         with tempfile.TemporaryDirectory() as cache:
             image = host_root(open_store(Path(cache)))
@@ -89,5 +93,5 @@ def _likely_fix() -> str:
     for name, (forbidding, allowing) in RESTRICTIONS.items():
         with suppress(OSError):
             if Path("/proc/sys", name.replace(".", "/")).read_text().strip() == forbidding:
-                return f"This system restricts user namespaces. Allow them with `sudo sysctl -w {name}={allowing}`."
-    return "It needs user namespaces, overlay mounts and ptrace. In Docker, start the container with --privileged."
+                return f"User namespaces are restricted. Allow them: `sudo sysctl -w {name}={allowing}`."
+    return "It needs user namespaces, overlay mounts and ptrace. Under Docker, use --privileged."

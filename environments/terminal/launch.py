@@ -1,11 +1,11 @@
 """The command lines that build a sandbox. From the outside in:
 
-1. `unshare` makes user, mount and pid namespaces. Their first process mounts the overlay and then waits on a pipe
-   from Lineal. When that pipe closes, for whatever reason, the kernel ends everything inside.
+1. `unshare` makes user, mount and pid namespaces. Their first process mounts the overlay and waits on a
+   pipe from Lineal. When that pipe closes, for whatever reason, the kernel ends everything inside.
 2. `strace`, which nothing further in can see.
 3. A bubblewrap with its own pids and network. Its first process, the supervisor, starts programs when asked.
-4. For each such program (the policy's shell, the verifier, a RUN line), a bubblewrap in a user namespace of its
-   own. So they share files, ports and pids, but cannot reach into each other or the supervisor through /proc.
+4. For each such program (the policy's shell, the verifier, a RUN line), a bubblewrap in a user namespace of
+   its own. They share files, ports and pids, but cannot reach into each other or the supervisor via /proc.
 """
 
 import os
@@ -19,7 +19,7 @@ from lineal.methods.depgpo.settings import SandboxSettings
 
 HOST_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 UNPRIVILEGED = 65533
-"""Root runs the sandbox as this user, which no account has. Parts of /proc obey the real root in any namespace."""
+"""Root runs the sandbox as this unallocated user: parts of /proc obey the real root in any namespace."""
 ROOT = "/sandbox"
 """Where the supervisor sees the sandbox's files."""
 VERIFIER = "/verifier"
@@ -40,7 +40,7 @@ UNSAFE = re.compile(rb"[^ -&(-\[\]-~]")
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """A root filesystem: `layers`, topmost first, are folders of `store`. `borrowed` paths are the host's own."""
+    """A root filesystem: `layers`, topmost first, are folders of `store`. `borrowed` paths are the host's."""
 
     store: Path
     layers: tuple[str, ...]

@@ -1,7 +1,7 @@
 """Lets a test script that installs its own tools run without a network.
 
-Most real ones fetch uv, and pytest through it. What they name is installed when the image is built, and stand-ins
-for the installers come first on the verifier's PATH.
+Most real ones fetch uv, and pytest through it. What they name is installed when the image is built, and
+stand-ins for the installers come first on the verifier's PATH.
 """
 
 import re
@@ -43,7 +43,9 @@ def requirements(script: str) -> tuple[list[str], list[str]]:
     python = _names([*PYTHON_INSTALL.findall(text), *withs])
     if re.search(r"\bpytest\b", text) and not any(re.match(r"pytest($|[^\w-])", name) for name in python):
         python.append("pytest")
-    return [name for name in _names(SYSTEM_INSTALL.findall(text)) if name != "curl"], python
+    # A pinned version belongs to the release of the task's own image, which Debian here only stands in for.
+    system = {name.partition("=")[0] for name in _names(SYSTEM_INSTALL.findall(text))}
+    return sorted(system - {"curl"}), python
 
 
 def _names(argument_lists: list[str]) -> list[str]:

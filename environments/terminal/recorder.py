@@ -59,9 +59,6 @@ class Recorder:
             if owner == command.index and (path := posixpath.normpath(spelled)) in named:
                 self._probes.add(Probe(owner, path))
         self._ports.update(port for port in activity.ports if port.command >= 0)
-        self._record_processes(running)
-
-    def _record_processes(self, running: list[Tracee]) -> None:
         for tracee in running:
             self._left_running[tracee.pid] = Process(tracee.owner, tracee.pid, tracee.program)
 
@@ -140,7 +137,7 @@ class Recorder:
     def _follow_open_files(
         self, activity: Activity, changed: dict[bytes, int], during: int, pids: list[int]
     ) -> None:
-        """A file that stays open may change at any time. One that takes a background process's output is a log."""
+        """An open file may change at any time. One that takes a background process's output is a log."""
         self._open.update(activity.writers)
         self._logs -= activity.writers.keys()
         if not self._open:

@@ -1,5 +1,6 @@
 """The bottom layer of an image: a bare tree that borrows the host's programs, Debian, or a user's export."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -11,6 +12,8 @@ from lineal.environments.terminal.launch import HOST_PATH, TOP_LINKS, Image
 from lineal.environments.terminal.layers import LayerWriter, add_layer, hand_over
 from lineal.methods.errors import InputError, Outage
 from lineal.methods.hashing import file_hash
+
+log = logging.getLogger(__name__)
 
 HOST_PROGRAMS = (
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")),
@@ -74,7 +77,7 @@ def debian_root(store: Path, seconds: float) -> Image:
 def exported_root(store: Path, archive: Path) -> Image:
     if not archive.is_file():
         raise InputError(
-            f'sandbox.root is {str(archive)!r}, which is no file. Give "auto", "host", "debian" or a tar file.'
+            f"sandbox.root is {str(archive)!r}, which is no file. Give auto, host, debian or a tar file."
         )
     status = archive.stat()
     return add_layer(
@@ -93,6 +96,7 @@ def _bootstrap(seconds: float, layer: Path) -> None:
             "This task needs a Debian root, and mmdebstrap, which builds one, is not installed. "
             "Install it, or set sandbox.root to a tar file from `docker export`."
         )
+    log.info("Building a Debian root for terminal tasks. This happens once, and takes a minute or two.")
     with tempfile.NamedTemporaryFile(dir=layer.parent, suffix=".tar") as archive:
         argv = [
             "mmdebstrap",

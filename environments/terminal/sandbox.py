@@ -2,18 +2,21 @@
 
 import fcntl
 import os
+import platform
 import select
+import signal
 import socket
 import struct
 import subprocess
+import termios
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
 from lineal.environments.terminal import launch
-from lineal.environments.terminal.processes import Processes
-from lineal.environments.terminal.seccomp import filter_program
+from lineal.environments.terminal.processes import SUPERVISOR, Processes
+from lineal.environments.terminal.seccomp import MACHINES, filter_program
 from lineal.environments.terminal.tree import Tree
 from lineal.methods.depgpo.settings import SandboxSettings
 from lineal.methods.errors import Outage
@@ -28,7 +31,7 @@ KEPT_LOG_BYTES = 1 << 20
 def drain(descriptor: int) -> bytes:
     """What a pipe or a socket holds now. One read takes it all, and a flood cannot hold the caller."""
     with suppress(BlockingIOError, ConnectionError):
-        if size := struct.unpack("i", fcntl.ioctl(descriptor, 0x541B, b"\0\0\0\0"))[0]:  # FIONREAD
+        if size := struct.unpack("i", fcntl.ioctl(descriptor, termios.FIONREAD, b"\0\0\0\0"))[0]:
             return os.read(descriptor, size)
     return b""
 
@@ -51,7 +54,9 @@ class Sandbox:
         self._on_trace = on_trace
         self._stack = ExitStack()
         self._inherited: list[int] = []
-        self._memory_checked = time.monotonic()
+        self._memory_checked = self._woken = time.monotonic()
+        if platform.system() != "Linux" or platform.machine() not in MACHINES:
+            raise Outage(f"The sandbox needs Linux on {' or '.join(MACHINES)}.")
         try:
             self._open_channels()
             self._start(image, build, network)
@@ -158,9 +163,7 @@ class Sandbox:
         """Has the supervisor unpack a tar file, before it starts the next program."""
         with open(self._archive, "wb", closefd=False) as file:
             file.write(archive)
-        self._ask(
-            f"tar -xf - --no-same-owner -C {directory} </proc/self/fd/{self._archive} >&{self._their_log} 2>&1"
-        )
+        self._ask(f"tar -xof - -C {directory} </proc/self/fd/{self._archive} >&{self._their_log} 2>&1")
 
     def _ask(self, line: str) -> None:
         try:
@@ -174,6 +177,9 @@ class Sandbox:
         for descriptor in (self._control.fileno(), *descriptors):
             poll.register(descriptor, select.POLLIN)
         poll.poll(TICK * 1000)
+        if time.monotonic() - self._woken > 0.25:  # Being traced, even the first process can be stopped.
+            self.processes.send([SUPERVISOR], signal.SIGCONT)
+            self._woken = time.monotonic()
         self.read_trace()
 
     def read_trace(self) -> None:

@@ -1,7 +1,7 @@
 """The system-call filter of every process in the sandbox.
 
-The sandbox has one user, so calls that change owner or user succeed and do nothing: package scripts and servers
-that drop privileges then work. Calls that reach past the namespaces, or past the tracer, do not exist.
+The sandbox has one user, so calls that change owner or user succeed and do nothing: package scripts and
+servers that drop privileges then work. Calls that reach past the namespaces or the tracer do not exist.
 """
 
 import errno

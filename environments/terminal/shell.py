@@ -26,6 +26,8 @@ __lineal() { builtin local status=$? reply; builtin echo "$1 $status $-" >&250
   if [[ $2 == last ]]; then builtin set +xv; else builtin read -r -u 250 reply; fi; builtin return $status; }
 readonly -f __lineal; trap '{ builtin break 1000; } 2>&-' 64
 """
+RECOUNT = "0<&$((LINENO=-1, 0))"
+"""Makes the next step start at line 1. Bash undoes that assignment anywhere but in a group's redirection."""
 REPORT = re.compile(rb"([0-9a-f]{16}) (\d{1,7}) (\w*)\n")
 ECHOED_MARK = re.compile(rb' ?\{ __lineal \w+ next "\$_" && : "\$_"; \} 2>&-(?:; | &&| \|\|)')
 
@@ -70,7 +72,7 @@ class Shell:
         streams = f"<&{sandbox.their_shell} >&{sandbox.their_output} 2>&1"
         sandbox.start(["bash", "--norc", "-s"], self._environment, streams)
         setup = f"{limits(sandbox.settings)}; cd {quote(self._directory)}; unset OLDPWD"
-        self._send(f'{PRELUDE}{setup}; echo "{word} $$ " >&250\n')
+        self._send(f'{PRELUDE}{setup}; {{ echo "{word} $$ "; }} >&250 {RECOUNT}\n')
         deadline = time.monotonic() + START_SECONDS
         while (report := self._report({word: 0})) is None:
             sandbox.wait(sandbox.shell.fileno())
@@ -96,7 +98,9 @@ class Shell:
         """The shell stays paused while the caller handles each result."""
         words = [secrets.token_hex(8) for _ in pieces]
         text = quote(self._echoing + with_marks(step, pieces, words[1:]))
-        line = f"for __lineal in $((LINENO=1)); do {{ builtin eval {text}; }} </dev/null; done; {_mark(words[0], 'last')}\n"
+        # After an unclosed quote bash knows no keyword until it has read a newline.
+        line = f"\nfor __lineal in 1; do {{ builtin eval {text}; }} </dev/null; done"
+        line += f"; {_mark(words[0], 'last')} {RECOUNT}\n"
         expected = {word: place for place, word in enumerate(words)}
         deadline = time.monotonic() + self._sandbox.settings.step_seconds
         room = self._sandbox.settings.output_kb << 10

@@ -1,4 +1,4 @@
-"""Tells which tasks can be trained on here: the solution scores 1, doing nothing scores 0, and the tests ran."""
+"""Tells which tasks are sound here: the solution scores 1, doing nothing scores 0, and the tests ran."""
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

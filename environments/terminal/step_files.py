@@ -13,7 +13,7 @@ NO_EFFECT = {"mark_task_complete", "finish", "think"}
 
 
 def read_steps(path: Path) -> list[str]:
-    """The shell text of each step. An ATIF step is one agent turn, whose shell calls are joined by newlines."""
+    """The shell text of each step. An ATIF step is one agent turn, with a line for each shell call."""
     try:
         document = json.loads(read_text(Path(path)))
     except (ValueError, RecursionError) as error:

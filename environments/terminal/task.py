@@ -1,6 +1,7 @@
 """Harbor and Terminal-Bench 1 task folders."""
 
 import os
+import re
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,8 @@ from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, file_hash
 
 MARKS = ("task.toml", "instruction.md", "task.yaml")
+IDLE = re.compile(r"(?:\W*(?:(?:ba)?sh\W+-c\W+)?(?:sleep\W+infinity|tail\W+f\W+dev/null)\W*)?")
+"""A container's command that only keeps it alive."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +29,12 @@ class Task:
     solution: str | None
     directory: Path
     format: Literal["harbor", "terminal-bench-1"]
+    context: Path
+    """The folder that the Dockerfile copies from."""
     dockerfile: Dockerfile = field(compare=False, repr=False)
     test_script: str = field(repr=False)
     verifier_seconds: float | None = None
     verifier_environment: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def context(self) -> Path:
-        """The folder that the Dockerfile copies from."""
-        return self.directory / "environment" if self.format == "harbor" else self.directory
 
     def require_unchanged(self) -> None:
         if folder_hash(self.directory) != self.content_hash:
@@ -80,7 +80,7 @@ def _tasks_below(folder: Path, levels: int) -> list[Path]:
 
 
 def load_tasks(directory: Path) -> list[Task]:
-    """Every task under a folder. One that cannot be read raises; `task_folders` lets a caller go on past it."""
+    """Every task under a folder. One that cannot be read raises; `task_folders` lets a caller skip it."""
     return [load_task(folder) for folder in task_folders(Path(directory))]
 
 
@@ -106,8 +106,7 @@ def _harbor(folder: Path) -> Task:
     for key, needed in (("steps", config), ("gpus", environment), ("mcp_servers", environment)):
         if needed.get(key):
             raise InputError(f"{path} sets {key}, which the sandbox does not support.")
-    _refuse_services(folder / "environment")
-    recipe = folder / "environment" / "Dockerfile"
+    context, recipe = _build_files(folder / "environment")
     text = f"FROM {environment.get('docker_image', 'debian')}"
     if recipe.exists() or "docker_image" not in environment:
         text = read_text(recipe)
@@ -123,6 +122,7 @@ def _harbor(folder: Path) -> Task:
         solution=read_text(solution) if solution.exists() else None,
         directory=folder,
         format="harbor",
+        context=context,
         dockerfile=dockerfile,
         test_script=read_text(folder / "tests" / "test.sh"),
         verifier_seconds=_seconds(verifier, "timeout_sec", path),
@@ -137,7 +137,7 @@ def _terminal_bench(folder: Path) -> Task:
         raise InputError(f"{path} must be a mapping with an `instruction`.")
     if config.get("parser_name", "pytest") != "pytest":
         raise InputError(f"{path} asks for the parser {config['parser_name']!r}; only pytest is supported.")
-    _refuse_services(folder)
+    context, recipe = _build_files(folder)
     return Task(
         name=folder.name,
         instruction=_instruction(config.get("instruction"), path),
@@ -145,7 +145,8 @@ def _terminal_bench(folder: Path) -> Task:
         solution=_terminal_bench_solution(folder),
         directory=folder,
         format="terminal-bench-1",
-        dockerfile=parse_dockerfile(read_text(folder / "Dockerfile"), str(folder / "Dockerfile")),
+        context=context,
+        dockerfile=parse_dockerfile(read_text(recipe), str(recipe)),
         test_script=read_text(folder / "run-tests.sh"),
         verifier_seconds=_seconds(config, "max_test_timeout_sec", path),
         verifier_environment=(("TEST_DIR", "/tests"),),
@@ -153,8 +154,13 @@ def _terminal_bench(folder: Path) -> Task:
 
 
 def _terminal_bench_solution(folder: Path) -> str | None:
-    """solution.yaml holds keystrokes for an interactive terminal, which is no shell text."""
-    return read_text(folder / "solution.sh") if (folder / "solution.sh").exists() else None
+    """solution.yaml holds keystrokes, which work as a script unless they drive an interactive program."""
+    if (folder / "solution.sh").exists():
+        return read_text(folder / "solution.sh")
+    entries = _yaml(folder / "solution.yaml") if (folder / "solution.yaml").exists() else None
+    if not isinstance(entries, list):
+        return None
+    return "".join(f"{_mapping(entry).get('command', '')}\n" for entry in entries)
 
 
 def _yaml(path: Path) -> Any:
@@ -164,12 +170,27 @@ def _yaml(path: Path) -> Any:
         raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}.") from None
 
 
-def _refuse_services(folder: Path) -> None:
-    for path in (folder / "docker-compose.yaml", folder / "docker-compose.yml"):
-        compose = _yaml(path) if path.exists() else None
-        services = compose.get("services") if isinstance(compose, dict) else None
-        if isinstance(services, dict) and len(services) > 1:
-            raise InputError(f"{path} starts {len(services)} containers, but the sandbox is a single one.")
+def _mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _build_files(folder: Path) -> tuple[Path, Path]:
+    """The build's context and its Dockerfile, which a compose file may move to a subfolder."""
+    path = next(folder.glob("docker-compose.y*ml"), None)
+    services = _mapping(_mapping(_yaml(path) if path else None).get("services"))
+    if len(services) > 1:
+        raise InputError(f"{path} starts {len(services)} containers, but the sandbox is a single one.")
+    service = _mapping(next(iter(services.values()), None))
+    if not IDLE.fullmatch(str(service.get("command", ""))):
+        raise InputError(f"{path} has a command of its own, but here nothing runs before the first step.")
+    build = _mapping(service.get("build"))
+    context = Path(os.path.normpath(folder / str(build.get("context", "."))))
+    recipe = Path(os.path.normpath(context / str(build.get("dockerfile", "Dockerfile"))))
+    if "$" in str(build.get("context")):  # The harness fills that in with this folder.
+        return folder, folder / "Dockerfile"
+    if not all(place.resolve().is_relative_to(folder) for place in (context, recipe.parent)):
+        raise InputError(f"{path} builds from outside {folder}, which is not supported.")
+    return context, recipe
 
 
 def _instruction(text: object, path: Path) -> str:

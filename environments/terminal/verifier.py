@@ -1,4 +1,4 @@
-"""Runs a task's tests in the live sandbox. The tests and the reward are in mounts that only the verifier has."""
+"""Runs a task's tests in the live sandbox. The tests and the reward are in mounts that only it has."""
 
 import io
 import json
@@ -15,6 +15,9 @@ from lineal.environments.terminal.tree import Tree
 MOUNTS = ("--bind", f"{VERIFIER}/tests", "/tests", "--bind", f"{VERIFIER}/logs", "/logs/verifier")
 RUNS_PYTEST = re.compile(r"(?m)^[^#\n]*\bpytest\b")
 PYTEST_SUMMARY = re.compile(rb"(?m)^(?:=+ )?(\d+ \w+(?:, \d+ \w+){0,9}) in [\d.]+s")
+NOT_INSTALLED = re.compile(
+    rb"(?:pytest|uvx?|python[\d.]*): (?:command )?not found|No module named '?pytest|unrecognized arguments"
+)
 COLOUR = re.compile(rb"\x1b\[[0-9;]*m")
 LARGEST_REWARD_FILE = 1 << 16
 
@@ -72,8 +75,7 @@ def _pytest_outcomes(output: bytes) -> bytes | None:
 
 
 def _pytest_is_missing(output: bytes) -> bool:
-    signs = rb"(?:pytest|uvx?|python[\d.]*): (?:command )?not found|No module named '?pytest|unrecognized arguments"
-    return _pytest_outcomes(output) is None and bool(re.search(signs, output))
+    return _pytest_outcomes(output) is None and bool(NOT_INSTALLED.search(output))
 
 
 def _harbor_reward(files: Tree) -> float:

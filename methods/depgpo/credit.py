@@ -44,7 +44,7 @@ class Contribution(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class CommandCredit:
-    """q(c) with its reasons: a write's `lines`, or its `services` in E ("port 80"); a read's `contributions`."""
+    """q(c), and why: a write's `lines` or `services` in E ("port 80"), or a read's `contributions`."""
 
     command: int
     kind: Literal["read", "write"]

@@ -1,4 +1,4 @@
-"""Which lines of a file survive a change. difflib takes quadratic time on repetitive files, and is not minimal."""
+"""Which lines of a file survive a change. difflib is slow on repetitive files, and not minimal."""
 
 from collections.abc import Iterator, Sequence
 

@@ -31,8 +31,8 @@ class Command:
 class FileVersion:
     """A path's state after a change. A path with no `INITIAL` version was absent at first.
 
-    `content` is a text file's bytes, a link's target or an opaque file's digest. `renamed_from` is set where the
-    command moved a file here that existed before it. A path has at most one version for each `during`.
+    `content` is a text file's bytes, a link's target or an opaque file's digest. `renamed_from` is set where
+    the command moved a file here that existed before it. A path has at most one version for each `during`.
     """
 
     command: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 import networkx as nx
@@ -12,11 +13,12 @@ from lineal.methods.depgpo.ownership import History
 
 EdgeKind = Literal["file", "stdout", "directory", "port"]
 """The last two arise under the extended rules only."""
+Link = tuple[int, int, EdgeKind, bytes]
 
 
 @dataclass(frozen=True, slots=True, order=True)
 class Edge:
-    """`target` depends on `source`. There is one edge of a kind for a pair; `via` is its first path or port."""
+    """`target` depends on `source`. A pair has one edge of a kind; `via` is its first path or port."""
 
     source: int
     target: int
@@ -26,11 +28,12 @@ class Edge:
 
 def find_edges(evidence: Evidence, history: History, extended: bool = False) -> tuple[Edge, ...]:
     """Sorted by source, target and kind."""
-    links = [*_file_links(history, extended), *((a, b, "stdout", via) for a, b, via in reuses(evidence))]
+    links = list(_file_links(history, extended))
+    links += [(printer, user, "stdout", via) for printer, user, via in reuses(evidence)]
     if extended:
         links += [*_directory_links(evidence), *_port_links(evidence)]
     first = {(a, b, kind): via for a, b, kind, via in sorted(links, reverse=True) if 0 <= a < b}
-    return tuple(Edge(a, b, kind, via) for (a, b, kind), via in reversed(first.items()))  # type: ignore[arg-type]
+    return tuple(Edge(a, b, kind, via) for (a, b, kind), via in reversed(first.items()))
 
 
 def dependency_graph(commands: int, edges: tuple[Edge, ...]) -> "nx.DiGraph[int]":
@@ -41,7 +44,7 @@ def dependency_graph(commands: int, edges: tuple[Edge, ...]) -> "nx.DiGraph[int]
     return graph
 
 
-def _file_links(history: History, extended: bool) -> Iterator[tuple[int, int, str, bytes]]:
+def _file_links(history: History, extended: bool) -> Iterator[Link]:
     for readings in (history.readings, history.surroundings) if extended else (history.readings,):
         for reader, files in readings.items():
             for path, ids in files:
@@ -49,13 +52,13 @@ def _file_links(history: History, extended: bool) -> Iterator[tuple[int, int, st
                     yield writer, reader, "file", path
 
 
-def _directory_links(evidence: Evidence) -> Iterator[tuple[int, int, str, bytes]]:
+def _directory_links(evidence: Evidence) -> Iterator[Link]:
     """From the command that moved the shell, to each later one that names something relative to there."""
     touched: dict[int, set[bytes]] = {command.index: set() for command in evidence.commands}
     for row in (*evidence.probes, *evidence.versions, *evidence.reads):
         touched.get(row.command, set()).add(row.path)
     mover = -1
-    for before, command in zip(evidence.commands, evidence.commands[1:], strict=False):
+    for before, command in pairwise(evidence.commands):
         if command.directory != before.directory:
             mover = before.index
         text = command.text.encode(errors="replace")
@@ -64,7 +67,7 @@ def _directory_links(evidence: Evidence) -> Iterator[tuple[int, int, str, bytes]
             yield mover, command.index, "directory", command.directory
 
 
-def _port_links(evidence: Evidence) -> Iterator[tuple[int, int, str, bytes]]:
+def _port_links(evidence: Evidence) -> Iterator[Link]:
     listeners: dict[int, int] = {}
     for row in sorted(evidence.ports, key=lambda row: (row.command, row.action == "connect")):
         if row.action == "listen":

@@ -44,7 +44,7 @@ def named_paths(command: Command) -> set[tuple[bytes, bytes]]:
 
 
 def reuses(evidence: Evidence) -> Iterator[tuple[int, int, bytes]]:
-    """(printer, user, what) for each reuse that the instruction does not explain. The latest printer counts."""
+    """(printer, user, what) for each reuse that the instruction does not explain. The last printer counts."""
     instruction = evidence.instruction.encode(errors="replace")
     given = {ending for word in words(instruction) for ending in _endings(word)}
     given.update(NUMBER.findall(instruction))

@@ -1,6 +1,6 @@
 """Replays a trajectory's file versions, to find who wrote each line and who read it.
 
-A line is a number that stays with it as it shifts. A change that writes no line is a marker, numbered likewise.
+A line is a number that stays with it as it shifts. A change without lines is a marker, numbered likewise.
 """
 
 from collections import defaultdict
@@ -14,7 +14,7 @@ Marker = Literal["created", "deleted", "content", "mode", "removed_lines"]
 
 
 class Change(NamedTuple):
-    """What one version wrote: the lines `ids`, which were then at `places` and read `texts`, or one marker."""
+    """What one version wrote: the lines `ids`, then at `places` and reading `texts`, or one marker."""
 
     command: int
     path: bytes
@@ -108,7 +108,7 @@ class History:
 
     @staticmethod
     def _carry_lines(old: File, new: File) -> tuple[list[int], list[int]]:
-        """Gives surviving lines their ids. Returns the places of the new lines, and of the old ones now gone."""
+        """Gives surviving lines their ids. Returns the places of the new lines, and of those now gone."""
         head, tail = common_ends(old.texts, new.texts)
         old_end, new_end = len(old.texts) - tail, len(new.texts) - tail
         kept = kept_lines(old.texts[head:old_end], new.texts[head:new_end])
@@ -162,7 +162,7 @@ def _standing_markers(
 
 
 def line_owners(evidence: Evidence) -> dict[bytes, list[tuple[bytes, int | None]]]:
-    """Every changed text file at the end: each line with the command that wrote it, or None for the task's own."""
+    """Every changed text file at the end: each line with its writer's index, or None for the task's own."""
     history = History(evidence)
     return {
         path: [

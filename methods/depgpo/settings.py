@@ -21,7 +21,8 @@ class CreditSettings(Settings):
     floor: float = Field(0.0, ge=0, le=1)
     """The least factor of a step: f becomes floor + (1 - floor) * f. At 1 the update is GRPO's."""
     rules: Literal["paper", "extended"] = "paper"
-    """The rule set "extended" also follows `cd`, parent directories, connections to ports, and the files a server read."""
+    """The rule set "extended" also follows `cd`, parent directories, connections to ports, and the files that
+    a server read."""
 
 
 class SandboxSettings(Settings):

@@ -1,0 +1,113 @@
+"""`lineal tasks`: checks terminal tasks, and builds their files ahead of a run. It needs no server."""
+
+import os
+from pathlib import Path
+
+import click
+from pydantic import ValidationError
+
+from lineal.cli.output import json_option, print_json, say, set_option
+from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
+from lineal.methods.errors import InputError, RunError
+from lineal.methods.settings import Settings
+from lineal.recipes.keys import assign, parse_settings
+
+
+class _Sections(Settings):
+    credit: CreditSettings = CreditSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+
+
+def read_settings(pairs: tuple[str, ...]) -> tuple[CreditSettings, SandboxSettings]:
+    """The defaults, changed by --set."""
+    tree: dict[str, object] = {}
+    for key, value in parse_settings(pairs).items():
+        assign(tree, key, value)
+    try:
+        sections = _Sections.model_validate(tree)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        keys = [f"{name}.{key}" for name, section in _Sections().model_dump().items() for key in section]
+        reason = f"the keys are {', '.join(keys)}" if fault["type"] == "extra_forbidden" else fault["msg"]
+        raise InputError(f"--set cannot change {'.'.join(map(str, fault['loc']))}: {reason}.") from None
+    return sections.credit, sections.sandbox
+
+
+def sandbox_cache() -> Path:
+    """The workspace's folder of layers. Raises `InputError` where the sandbox's programs are missing."""
+    from lineal.environments.terminal.doctor import missing_prerequisites
+
+    if problems := missing_prerequisites():
+        raise InputError(" ".join(problems))
+    return Path(os.environ.get("LINEAL_HOME") or ".lineal").expanduser().absolute() / "sandbox"
+
+
+@click.group()
+def tasks() -> None:
+    """Check and prepare Harbor and Terminal-Bench tasks."""
+
+
+@tasks.command()
+@click.argument("directory", type=click.Path(path_type=Path))
+@click.option("--workers", type=click.IntRange(1, 256), default=2, show_default=True, help="Tasks at a time.")
+@set_option
+@json_option
+def check(directory: Path, workers: int, settings: tuple[str, ...], as_json: bool) -> None:
+    """Say which tasks in DIRECTORY are sound here.
+
+    A sound task scores 1 with its solution and 0 with no commands, and its verifier really runs. Training
+    leaves the others out. The exit status is 1 if there are any.
+    """
+    from lineal.environments.terminal.soundness import check_folders
+    from lineal.environments.terminal.task import task_folders
+
+    results = []
+    for result in check_folders(
+        task_folders(directory), read_settings(settings)[1], sandbox_cache(), workers
+    ):
+        results.append({"name": result.name, "sound": result.sound, "problem": result.problem})
+        if not as_json:
+            line = f"sound    {result.name}" if result.sound else f"unsound  {result.name}: {result.problem}"
+            say(line, "" if result.sound else "yellow")
+    unsound = sum(not result["sound"] for result in results)
+    if as_json:
+        print_json({"tasks": results, "sound": len(results) - unsound, "unsound": unsound})
+    else:
+        say(f"Sound: {len(results) - unsound:,} of {len(results):,}.", "bold")
+    if unsound:
+        click.get_current_context().exit(1)
+
+
+@tasks.command()
+@click.argument("directory", type=click.Path(path_type=Path))
+@set_option
+@json_option
+def prepare(directory: Path, settings: tuple[str, ...], as_json: bool) -> None:
+    """Build the root and the layers of each task in DIRECTORY.
+
+    Any command builds what it needs on first use. Run this one where there is a network, for a run that will
+    have none.
+    """
+    from lineal.environments.terminal.images import build_image, choose_root
+    from lineal.environments.terminal.task import load_task, task_folders
+
+    sandbox, cache = read_settings(settings)[1], sandbox_cache()
+    results = []
+    for folder in task_folders(directory):
+        try:
+            task = load_task(folder)
+            build_image(task, sandbox, cache)
+            root, problem = choose_root(task, sandbox), None
+        except InputError as error:
+            root, problem = None, str(error)
+        results.append({"name": folder.name, "root": root, "problem": problem})
+        if not as_json:
+            say(
+                f"failed  {folder.name}: {problem}"
+                if problem
+                else f"ready   {folder.name}, on the root {root}"
+            )
+    if as_json:
+        print_json({"tasks": results})
+    if failed := sum(result["problem"] is not None for result in results):
+        raise RunError(f"{failed:,} of {len(results):,} tasks could not be built.")

@@ -1,0 +1,222 @@
+import random
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import networkx as nx
+import pytest
+
+from lineal.methods.depgpo import diff
+from lineal.methods.depgpo.credit import assign_credit
+from lineal.methods.depgpo.evidence import Checked, Command, Evidence, FileVersion, Port, Probe, Process, Read
+from lineal.methods.depgpo.graph import dependency_graph
+from lineal.methods.depgpo.settings import CreditSettings
+from lineal.methods.depgpo.weights import step_weights
+from lineal.methods.errors import InputError
+
+OUT = Checked("file", b"/out")
+
+
+def commands(count):
+    return tuple(Command(index, index, "") for index in range(count))
+
+
+def wrote(command, path, lines, **more):
+    return FileVersion(
+        command, command, path, "text", "".join(f"{line}\n" for line in lines).encode(), **more
+    )
+
+
+def history(*versions, reads=()):
+    count = max(version.command for version in versions) + 1
+    reads = tuple(Read(command, command, path) for command, path in reads)
+    return Evidence("", count, commands(count), versions, reads, checked=(OUT,))
+
+
+def credits(evidence, **settings):
+    return [command.credit for command in assign_credit(evidence, CreditSettings(**settings)).commands]
+
+
+def random_evidence(rng):
+    paths, count = [b"/out", b"/a", b"/d", b"/d/b"], rng.randint(0, 12)
+    steps = sorted(rng.randrange(8) for _ in range(count))
+    rows = {name: [] for name in ("commands", "versions", "reads", "probes", "ports", "processes")}
+    for index in range(count):
+        text, output = rng.choice([*paths, b"80"]), rng.choice([*paths, b"port 80", b""])
+        rows["commands"].append(
+            Command(index, steps[index], text.decode(), output, rng.choice([b"/", b"/d"]))
+        )
+        owner = rng.choice([index, index, index, rng.randint(0, index)])
+        for path in rng.sample(paths, rng.choice([0, 0, 1, 2])):
+            kind = rng.choice(["text"] * 5 + ["absent", "opaque", "directory"])
+            content = b"\n".join(rng.choices([b"a", b"b", b"c"], k=rng.randrange(5)))
+            source = rng.choice([None] * 12 + paths)
+            rows["versions"].append(
+                FileVersion(owner, index, path, kind, content, rng.choice([1, 1, 2]), source)
+            )
+        rows["reads"] += [
+            Read(owner, index, path, rng.choice([0, -1])) for path in rng.sample(paths, rng.randrange(3))
+        ]
+        rows["probes"].append(Probe(index, rng.choice(paths)))
+        rows["ports"] += [Port(owner, 80, rng.choice(["listen", "connect"]))] * (rng.random() < 0.2)
+        rows["processes"] += [Process(index, index)] * (rng.random() < 0.1)
+    checked = rng.sample(
+        [OUT, Checked("file", b"/d/b"), Checked("port", None, 80), Checked("process", None, 3)], 2
+    )
+    incomplete = "cut" if rng.random() < 0.05 else None
+    return Evidence(
+        "", 8, **{name: tuple(rows[name]) for name in rows}, checked=tuple(checked), incomplete=incomplete
+    )
+
+
+@pytest.mark.parametrize("rules", ["paper", "extended"])
+def test_properties_of_any_trajectory(rules):
+    rng, fallbacks = random.Random(0), set()
+    for _ in range(500):
+        evidence = random_evidence(rng)
+        settings = CreditSettings(
+            rules=rules, beta=rng.random(), floor=rng.choice([0, 0.3]), binary=rng.random() < 0.2
+        )
+        credit = assign_credit(evidence, settings)
+        tokens = [rng.choice([0, 1, 17, 300]) for _ in range(evidence.steps)]
+        weights = step_weights(credit.factors, tokens)
+        assert min(weights) >= 0
+        assert sum(weight * count for weight, count in zip(weights, tokens, strict=True)) == pytest.approx(
+            sum(tokens)
+        )
+        assert nx.is_directed_acyclic_graph(dependency_graph(len(evidence.commands), credit.edges))
+        assert all(0 <= command.credit <= 1 for command in credit.commands if command.kind == "write")
+        idle = set(range(8)) - {command.step for command in evidence.commands}
+        assert all(credit.factors[step] == 1 for step in idle)
+        if credit.fallback:
+            assert weights == (1.0,) * 8  # Exactly, so the update is GRPO's bit for bit.
+        else:
+            assert min(credit.factors) == settings.floor
+        names = ("versions", "reads", "probes", "ports", "processes", "checked")
+        reversed_rows = replace(evidence, **{name: getattr(evidence, name)[::-1] for name in names})
+        assert assign_credit(reversed_rows, settings) == credit
+        fallbacks.add(credit.fallback)
+    assert fallbacks == {None, "no_relevant_write", "equal_credit", "incomplete_trace"}
+
+
+def test_the_extended_rules_never_take_credit_from_a_write():
+    rng = random.Random(1)
+    for evidence in (random_evidence(rng) for _ in range(300)):
+        pairs = zip(credits(evidence, read_credit=False), credits(evidence, rules="extended"), strict=True)
+        assert all(paper <= extended for paper, extended in pairs)
+
+
+def test_a_line_reaches_through_a_reader_without_decay():
+    versions = wrote(0, b"/a", "ab"), wrote(1, b"/b", "wxyz"), wrote(2, b"/out", "k")
+    evidence = replace(history(*versions), reads=(Read(1, 1, b"/a"), Read(2, 2, b"/b", 0, 1)))
+    assert credits(evidence) == [1, 0.25, 1]
+    assert [line.via for line in assign_credit(evidence).commands[0].lines] == [1, 1]
+    assert credits(evidence, binary=True) == [1, 1, 1]
+    assert credits(replace(evidence, checked=())) == [0, 0, 0]
+    assert credits(replace(evidence, checked=()), verifier_filter=False) == [1, 1, 1]
+
+
+def test_a_line_does_not_reach_through_a_reader_that_overwrote_it_or_wrote_nowhere_else():
+    overwrites = history(
+        wrote(0, b"/a", "ab"), wrote(1, b"/a", "a"), wrote(1, b"/out", "k"), reads=[(1, b"/a")]
+    )
+    assert credits(overwrites)[0] == 0.5
+    in_place = history(
+        wrote(0, b"/out", "a"), wrote(1, b"/out", "ab"), wrote(2, b"/out", "b"), reads=[(1, b"/out")]
+    )
+    assert credits(in_place) == [0, 1, 1]
+
+
+def test_a_marker_counts_until_it_is_undone():
+    start, gone = wrote(-1, b"/out", "ab"), FileVersion(0, 0, b"/out", "absent")
+    assert credits(history(start, gone, wrote(1, b"/out", "c"))) == [0, 1]
+    assert credits(history(start, wrote(0, b"/out", "a"), wrote(1, b"/out", "ac"))) == [1, 1]
+    assert credits(history(start, wrote(0, b"/out", "a"), wrote(1, b"/out", "ab"))) == [0, 1]
+    assert credits(
+        history(start, wrote(0, b"/out", "ab", mode=0o755), wrote(1, b"/out", "abc", mode=0o755))
+    ) == [1, 1]
+    assert credits(history(start, wrote(0, b"/out", "ab", mode=0o755), wrote(1, b"/out", "ab"))) == [0, 1]
+    assert credits(
+        history(*(FileVersion(index, index, b"/out", "opaque", b"%d" % index) for index in (0, 1)))
+    ) == [0, 1]
+
+
+def test_the_last_command_to_bind_a_port_owns_it():
+    ports = (Port(0, 80, "listen"), Port(1, 80, "listen"), Port(2, 80, "connect"))
+    assert credits(Evidence("", 3, commands(3), ports=ports, checked=(Checked("port", number=80),))) == [
+        0,
+        1,
+        0,
+    ]
+
+
+def test_under_the_extended_rules_a_server_earns_from_its_clients():
+    ports = (Port(0, 80, "listen"), Port(1, 80, "connect"))
+    evidence = replace(history(wrote(1, b"/out", "a")), ports=ports)
+    assert (credits(evidence), credits(evidence, rules="extended")) == ([0, 1], [1, 1])
+
+
+@pytest.mark.parametrize(
+    ("printed", "text", "instruction", "linked"),
+    [
+        (b"/srv/in.csv:3:match", "cat /srv/in.csv", "", True),
+        (b"\x1b[01min.csv\x1b[0m", "cat /srv/in.csv", "", True),
+        (b"./in.csv", "cat in.csv", "", True),
+        (b"/srv/in.csv", "cat /srv/in.csv", "Find in.csv.", True),
+        (b"/srv/my file", "cat '/srv/my file'", "", True),
+        (b"/srv/in.csv", "cat in.csv", "Sort in.csv.", False),
+        (b"in.csv", "cat in.csv", "Sort `/srv/in.csv`.", False),
+        (b"/srv/in.csv.bak", "cat /srv/in.csv", "", False),
+        (b"hello", "echo hello", "", False),
+        (b"Listening on 0.0.0.0:8123", "curl localhost:8123", "", True),
+        (b"port = 8123", "nc localhost 8123", "", True),
+        (b"port = 8123", "nc localhost 8123", "Serve on 8123.", False),
+        (b"8123 lines at 12:30", "head -n 30 8123", "", False),
+    ],
+)
+def test_stdout_edges(printed, text, instruction, linked):
+    rows = (Command(0, 0, "", printed), Command(1, 1, "", printed), Command(2, 2, text, directory=b"/srv"))
+    evidence = Evidence(
+        instruction, 3, rows, (wrote(2, b"/out", "a"),), probes=(Probe(2, b"/srv/in.csv"),), checked=(OUT,)
+    )
+    assert credits(evidence, beta=0.25) == [0, 0.25 * linked, 1]
+    assert credits(evidence, read_credit=False) == [0, 0, 1]
+
+
+def test_malformed_input_is_named():
+    with pytest.raises(InputError, match="Number commands in order"):
+        assign_credit(Evidence("", 1, (Command(1, 0, ""),)))
+    with pytest.raises(InputError, match="A Read names command 4"):
+        assign_credit(Evidence("", 1, commands(1), reads=(Read(4, 4, b"/a"),)))
+    with pytest.raises(InputError, match="each of the 2 steps"):
+        step_weights([1, 1], [5])
+
+
+def longest_common(old, new):
+    row = [0] * (len(new) + 1)
+    for line in old:
+        above, row = row, [0]
+        for place, other in enumerate(new):
+            row.append(above[place] + 1 if line == other else max(above[place + 1], row[-1]))
+    return row[-1]
+
+
+@pytest.mark.parametrize("cells", [diff.EXACT_CELLS, 16])
+def test_kept_lines_are_a_common_subsequence_and_a_longest_where_exact(monkeypatch, cells):
+    exact, rng = cells > 16, random.Random(0)
+    monkeypatch.setattr(diff, "EXACT_CELLS", cells)
+    for _ in range(300):
+        old, new = (rng.choices([b"a", b"b", b"c", b"d"], k=rng.randrange(20)) for _ in range(2))
+        pairs = sorted(diff.kept_lines(old, new).items())
+        assert all(new[j] == old[i] for j, i in pairs)
+        assert [i for _, i in pairs] == sorted({i for _, i in pairs})
+        assert len(pairs) == longest_common(old, new) or not exact
+
+
+def test_the_examples_in_the_manual_print_what_it_says(capsys):
+    page = (Path(__file__).parents[3] / "docs" / "credit.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+        assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*  # (.*)", example)
