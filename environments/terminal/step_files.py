@@ -9,7 +9,8 @@ from lineal.methods.errors import InputError
 
 SHELL_ARGUMENTS = ("keystrokes", "command", "cmd")
 SHELL_TOOLS = {"bash_command", "bash", "shell", "execute_bash", "exec_command", "run_shell_command"}
-NO_EFFECT = {"mark_task_complete", "finish", "think"}
+ENDS_WORK = {"mark_task_complete", "finish"}
+NO_EFFECT = {*ENDS_WORK, "think"}
 
 
 def read_steps(path: Path) -> list[str]:
@@ -21,11 +22,12 @@ def read_steps(path: Path) -> list[str]:
     steps = document.get("steps") if isinstance(document, dict) else document
     if not isinstance(steps, list):
         raise InputError(f"{path} must hold a JSON array of shell texts, or an ATIF trajectory with `steps`.")
-    texts = (_shell_text(step, f"{path}, step {number}") for number, step in enumerate(steps, 1))
+    texts = (step_shell(step, f"{path}, step {number}") for number, step in enumerate(steps, 1))
     return [text for text in texts if text is not None]
 
 
-def _shell_text(step: Any, place: str) -> str | None:
+def step_shell(step: Any, place: str) -> str | None:
+    """None for an ATIF step that is not the agent's. `place` names the step in an error."""
     if isinstance(step, str):
         return step
     if not isinstance(step, dict) or step.get("source") not in ("agent", "user", "system"):
