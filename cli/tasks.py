@@ -44,7 +44,7 @@ def sandbox_cache() -> Path:
 
 @click.group()
 def tasks() -> None:
-    """Check and prepare Harbor and Terminal-Bench tasks."""
+    """Generate, check and prepare Harbor and Terminal-Bench tasks."""
 
 
 @tasks.command()
@@ -111,3 +111,31 @@ def prepare(directory: Path, settings: tuple[str, ...], as_json: bool) -> None:
         print_json({"tasks": results})
     if failed := sum(result["problem"] is not None for result in results):
         raise RunError(f"{failed:,} of {len(results):,} tasks could not be built.")
+
+
+@tasks.command()
+@click.argument("directory", type=click.Path(path_type=Path))
+@click.option("--recipe", default="depgpo-quick", show_default=True, help="Whose generator settings to use.")
+@set_option
+@json_option
+def generate(directory: Path, recipe: str, settings: tuple[str, ...], as_json: bool) -> None:
+    """Write seeded Harbor tasks into DIRECTORY, under train, validation and test.
+
+    --set takes the keys under generator, as in generator.train=200.
+    """
+    from lineal.environments.terminal.generator.splits import generate_tasks
+    from lineal.recipes.depgpo import DepGPORecipe
+    from lineal.recipes.loading import load_recipe
+
+    chosen = load_recipe(recipe, parse_settings(settings))
+    if not isinstance(chosen, DepGPORecipe):
+        raise InputError(f"The recipe {recipe} has no task generator. Name a DepGPO recipe.")
+    try:
+        generate_tasks(chosen.generator, directory)
+    except OSError as error:
+        raise InputError(f"{directory} cannot be written: {error.strerror}.") from None
+    counts = chosen.generator.model_dump(include={"train", "validation", "test"})
+    if as_json:
+        print_json(counts)
+    else:
+        say(f"Wrote {sum(counts.values()):,} tasks into {directory}.")

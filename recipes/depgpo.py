@@ -1,11 +1,29 @@
 """The recipe of a terminal agent trained by reinforcement learning."""
 
-from typing import Literal
+from pathlib import Path
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from lineal.methods.depgpo.advantages import ADVANTAGE_RULES, AdvantageRule, AlgorithmSettings
+from lineal.methods.depgpo.agent import AGENTS, Agent, AgentSettings
+from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
 from lineal.methods.settings import Settings
-from lineal.recipes.models import Precision
+from lineal.recipes.base import Recipe
+from lineal.recipes.components import load_component
+from lineal.recipes.models import DecoderSettings, Precision, TrainSettings
+
+
+class TaskSettings(Settings):
+    """Folders of Harbor or Terminal-Bench tasks. A split that is given none comes from the generator."""
+
+    train: tuple[Path, ...] = ()
+    """Tasks to train on. A folder that holds `train` beside `validation` or `test` is read as those
+    splits."""
+    validation: tuple[Path, ...] = ()
+    """Held-out tasks, for the metric `pass_at_1`."""
+    test: tuple[Path, ...] = ()
+    """Held-out tasks, for the metric `test_pass_at_1`."""
 
 
 class GeneratorSettings(Settings):
@@ -17,7 +35,7 @@ class GeneratorSettings(Settings):
     """Task families, which take turns: built in, or `module:object`."""
     seed: int = Field(0, ge=0)
     """Apart from the recipe's seed, so that runs with several seeds share their tasks."""
-    train: int = Field(64, ge=1)
+    train: int = Field(64, ge=0)
     """Tasks to train on."""
     validation: int = Field(16, ge=0)
     """Held-out tasks for tuning."""
@@ -64,3 +82,98 @@ class UpdateSettings(Settings):
     """Training processes on this host, one for each GPU."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """With several processes: `ddp` copies the model to each, `fsdp` shards weights and optimizer state."""
+
+
+class WarmStartSettings(Settings):
+    """Round 0: fine-tuning on demonstrations. With none, a named model is taken as it is."""
+
+    files: tuple[Path, ...] = ()
+    """ATIF trajectories and chat JSONL, or folders of them, beside the generator's demonstrations."""
+    training: TrainSettings = TrainSettings(rate=1e-5)
+
+
+class RolloutSettings(Settings):
+    """What an epoch samples. There is no top-k or top-p, under which the update's ratio would be wrong."""
+
+    group_size: int = Field(8, ge=2, le=1024)
+    """K: the trajectories sampled on each task."""
+    tasks_per_update: int = Field(4, ge=1, le=65_536)
+    """The groups in a batch."""
+    updates: int | None = Field(None, ge=1)
+    """Updates in an epoch; by default as many as it takes to go through the training tasks once."""
+    temperature: float = Field(1.0, gt=0, le=10)
+    """Of sampling, and of the log-probabilities in the loss."""
+    shard_size: int = Field(32, ge=1, le=4096)
+    """Trajectories that are sampled together, each in a live sandbox, and stored at once. Groups stay
+    whole."""
+    precision: Precision = "fp32"
+    """The type of the weights while sampling."""
+    commands_at_once: int = Field(4, ge=1, le=1024)
+    """How many of a shard's sandboxes work at the same time."""
+    error_budget: float = Field(0.25, ge=0, le=1)
+    """The share of an epoch's trajectories, or an evaluation's, that may end in errors before the round
+    stops."""
+
+
+class EvaluationSettings(Settings):
+    """pass@1 on held-out tasks, after every round. A sample passes with a reward of 1 or more."""
+
+    splits: tuple[Literal["validation", "test"], ...] = ("validation",)
+    """The splits that are measured."""
+    samples: int = Field(5, ge=1, le=1024)
+    """Samples of each task in a run."""
+    runs: int = Field(1, ge=1, le=64)
+    """Runs with different seeds. With several, their standard deviation is recorded too."""
+    temperature: float = Field(1.0, ge=0, le=10)
+    """0 always takes the likeliest token."""
+    max_steps: int | None = Field(None, ge=1)
+    """In place of `agent.max_steps`."""
+
+
+class DepGPORecipe(Recipe):
+    """A warm start, then epochs of sampling, verifying, assigning credit and updating."""
+
+    FLOWS: ClassVar[str] = "lineal.flows.depgpo"
+    LINEAGE: ClassVar[str] = "lineal.lineage.depgpo.replay"
+    RULES_VERSION: ClassVar[int] = 1
+    HEADLINE: ClassVar[str] = "pass_at_1"
+    SHOWN: ClassVar[tuple[str, ...]] = ("pass_at_1", "reward", "flat_share", "redistributed_share")
+    FIXED: ClassVar[tuple[str, ...]] = (
+        "decoder",
+        "warm_start",
+        "generator.demonstrations",
+        "generator.mistakes",
+        "generator.detours",
+    )
+    OPERATIONAL: ClassVar[tuple[str, ...]] = (
+        *Recipe.OPERATIONAL,
+        "rollouts.commands_at_once",
+        "rollouts.error_budget",
+    )
+    FLAGS: ClassVar[dict[str, str]] = {"tasks": "tasks.train"}
+
+    decoder: DecoderSettings = DecoderSettings()
+    lora: LoraSettings | None = None
+    tasks: TaskSettings = TaskSettings()
+    generator: GeneratorSettings = GeneratorSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    agent: AgentSettings = AgentSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    rollouts: RolloutSettings = RolloutSettings()
+    algorithm: AlgorithmSettings = AlgorithmSettings()
+    credit: CreditSettings = CreditSettings()
+    update: UpdateSettings = UpdateSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    def load_agent(self) -> Agent:
+        agent: Agent = load_component(self.agent.format, "agent format", AGENTS)(self.agent)
+        return agent
+
+    def load_advantage_rule(self) -> AdvantageRule:
+        rule: AdvantageRule = load_component(
+            self.algorithm.resolved.advantage, "advantage rule", ADVANTAGE_RULES
+        )
+        return rule
+
+    def updates_per_epoch(self, tasks: int) -> int:
+        return self.rollouts.updates or -(-tasks // self.rollouts.tasks_per_update)

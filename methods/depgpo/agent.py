@@ -72,7 +72,7 @@ class Agent(Protocol):
 
     def read(self, reply: str) -> Action: ...
 
-    def write(self, action: Action) -> str:
+    def write(self, action: Action, thought: str = "") -> str:
         """A reply that `read` takes for this action. Demonstrations are written with it."""
 
     def show(self, printed: Printed | None) -> str:
@@ -115,12 +115,8 @@ class PlainAgent:
             return _action(shell, done=True)
         return _action(text, done=False)
 
-    def write(self, action: Action) -> str:
-        parts = [action.shell and self._mark_up(action.shell), action.done and self.settings.done]
-        return "\n".join(part for part in parts if part)
-
-    def _mark_up(self, shell: str) -> str:
-        return shell
+    def write(self, action: Action, thought: str = "") -> str:
+        return "\n".join(part for part in (action.shell, action.done and self.settings.done) if part)
 
     def show(self, printed: Printed | None) -> str:
         if printed is None:
@@ -154,9 +150,12 @@ class FencedAgent(PlainAgent):
         done = any(line.strip(" \t\r*.") == self.settings.done.strip("*.") for line in prose.split("\n"))
         return _action("".join(blocks), done)
 
-    def _mark_up(self, shell: str) -> str:
-        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shell))])
-        return f"{fence}bash\n{shell}\n{fence}"
+    def write(self, action: Action, thought: str = "") -> str:
+        fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", action.shell or ""))])
+        bare = super().write(Action(action.shell and f"{fence}bash\n{action.shell}\n{fence}", action.done))
+        reasoned = f"{thought.strip()}\n{bare}".lstrip()
+        # A thought that holds a code block of its own would change what the reply does.
+        return reasoned if self.read(reasoned) == self.read(bare) else bare
 
 
 def _action(shell: str, done: bool) -> Action:

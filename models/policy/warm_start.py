@@ -8,7 +8,7 @@ from lineal.methods.depgpo.agent import Message
 from lineal.methods.depgpo.turns import flatten
 from lineal.methods.errors import InputError
 from lineal.models.decoders import Decoder, build_decoder, context_length
-from lineal.models.distributed import is_main_process, run_in_processes
+from lineal.models.distributed import is_main_process
 from lineal.models.policy.chat import Chat
 from lineal.models.policy.versions import merged, with_adapters
 from lineal.models.supervised import TokenObjective, Tokens
@@ -40,13 +40,10 @@ def demonstration_tokens(chat: Chat, messages: Sequence[Message], limit: int) ->
 def warm_start(
     plan: WarmStart, conversations: Sequence[Sequence[Message]], into: Path, hooks: Hooks = NO_HOOKS
 ) -> Trained:
-    """Saves an ordinary Hugging Face folder. A named model with no conversations is saved as it is."""
-    return run_in_processes(plan.training.processes, _fine_tune, plan, conversations, into, hooks)
+    """Saves an ordinary Hugging Face folder. A named model with no conversations is saved as it is.
 
-
-def _fine_tune(
-    plan: WarmStart, conversations: Sequence[Sequence[Message]], into: Path, hooks: Hooks
-) -> Trained:
+    For several processes, call it from a function given to `distributed.run_in_processes`.
+    """
     texts = (message["content"] for messages in conversations for message in messages)
     decoder = build_decoder(plan.decoder, plan.seed, texts)
     chat, limit = Chat(decoder), min(plan.context_tokens, context_length(decoder.model))

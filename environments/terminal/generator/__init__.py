@@ -1,0 +1,1 @@
+"""Seeded Harbor tasks, with held-out splits and imperfect demonstrations."""

@@ -1,0 +1,78 @@
+"""A generated task before it is a folder. A task family is a function that draws one."""
+
+import random
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lineal.methods.depgpo.agent import Printed
+
+
+@dataclass(frozen=True)
+class Move:
+    """One step of a script, with what it prints. Stating that spares a sandbox for every demonstration."""
+
+    shell: str
+    output: str = ""
+    status: int = 0
+
+    @property
+    def printed(self) -> Printed:
+        return Printed(self.output, self.status)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    instruction: str
+    files: Mapping[str, str]
+    """The text of each file at the start, by its path under /app."""
+    check: str
+    """Bash text that succeeds when the task is solved."""
+    solution: Sequence[Move]
+    mistakes: Sequence[Sequence[Move]]
+    """Plausible scripts that fail the check."""
+
+
+Family = Callable[[random.Random], Blueprint]
+
+_DOCKERFILE = "FROM debian:bookworm-slim\nWORKDIR /app\nCOPY app/ /app/\n"
+_CONFIG = 'version = "1.0"\n\n[agent]\ntimeout_sec = 120.0\n\n[verifier]\ntimeout_sec = 30.0\n'
+_VERIFIER = """#!/bin/bash
+solved() {{
+{check}
+}}
+if solved 2>/dev/null; then reward=1; else reward=0; fi
+echo "$reward" > /logs/verifier/reward.txt
+"""
+
+
+def lines(items: Sequence[str]) -> str:
+    return "".join(f"{item}\n" for item in items)
+
+
+def holds(path: str, text: str) -> str:
+    """A check that a file holds this text. It starts no program, and never blocks on a named pipe."""
+    return f'[[ -f {path} && "$(<{path})" == {shlex.quote(text.rstrip())} ]]'
+
+
+def harbor_files(blueprint: Blueprint) -> dict[str, str]:
+    return {
+        "instruction.md": f"{blueprint.instruction}\n",
+        "task.toml": _CONFIG,
+        "environment/Dockerfile": _DOCKERFILE,
+        **{f"environment/app/{path}": text for path, text in blueprint.files.items()},
+        "tests/test.sh": _VERIFIER.format(check=blueprint.check),
+        "solution/solve.sh": lines(["#!/bin/bash", *(move.shell for move in blueprint.solution)]),
+    }
+
+
+def write_task(blueprint: Blueprint, folder: Path) -> None:
+    (folder / "environment/app").mkdir(parents=True)
+    for name, text in harbor_files(blueprint).items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        path.chmod(
+            0o755 if name.endswith(".sh") else 0o644
+        )  # Whatever the umask, the task's hash is the same.

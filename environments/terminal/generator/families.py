@@ -1,0 +1,119 @@
+"""The built-in task families. Each needs something that only an earlier step can find out or make.
+
+Names come from short lists of words, so that a policy of under a million parameters can learn to carry
+them from the instruction and the terminal into its commands.
+"""
+
+import random
+from collections.abc import Mapping
+
+from lineal.environments.terminal.generator.blueprint import Blueprint, Family, Move, holds, lines
+
+NAMES = ("alder", "birch", "cedar", "elm", "fir", "hazel", "larch", "maple", "oak", "pine", "rowan", "yew")
+PLACES = ("north", "south", "east", "west", "upper", "lower", "inner", "outer")
+RESULTS = ("answer", "final", "out", "report", "result", "summary")
+WORDS = ("amber", "blue", "coral", "green", "ivory", "olive", "red", "violet")
+KEYS = ("depth", "limit", "retries", "size", "threads", "timeout")
+VALUES = ("12", "16", "24", "32", "48", "64")
+PORTS = ("8100", "8200", "8300", "8400", "8500", "8600", "8700", "8800")
+
+# It listens before it detaches, so the verifier never has to wait. Every Debian root has this much Perl.
+_SERVER = r"""use Socket;
+my ($name, $port) = @ARGV;
+$port =~ /^\d+$/ or die "usage: perl serve.pl NAME PORT\n";
+socket(my $server, PF_INET, SOCK_STREAM, 0) or die "$!\n";
+bind($server, sockaddr_in($port, INADDR_LOOPBACK)) && listen($server, 8) or die "$!\n";
+exit if fork;
+close STDOUT; close STDERR;
+while (accept(my $client, $server)) { print $client "$name\n"; close $client }
+"""
+
+
+def _shuffled_words(rng: random.Random) -> list[str]:
+    """Words in an order that neither sorting nor reversing gives, nor leaves as it is."""
+    first, second, third, fourth = sorted(rng.sample(WORDS, 4))
+    return [second, fourth, first, third]
+
+
+def find_and_transform(rng: random.Random) -> Blueprint:
+    """Find a file among others, and write its lines in another order."""
+    name, *decoys = rng.sample(NAMES, 3)
+    source, result = f"data/{rng.choice(PLACES)}/{name}.txt", f"{rng.choice(RESULTS)}.txt"
+    words = _shuffled_words(rng)
+    goal, program, other, expected = rng.choice(
+        [("sorted", "sort", "tac", sorted(words)), ("reversed", "tac", "sort", words[::-1])]
+    )
+    find = Move(f"find data -name {name}.txt", f"{source}\n")
+    return Blueprint(
+        instruction=f"Find {name}.txt under data and write its lines {goal} to {result}",
+        files={source: lines(words)}
+        | {f"data/{rng.choice(PLACES)}/{decoy}.txt": lines(_shuffled_words(rng)) for decoy in decoys},
+        check=holds(f"/app/{result}", lines(expected)),
+        solution=[find, Move(f"{program} {source} > {result}")],
+        mistakes=[[find, Move(f"{wrong} {source} > {result}")] for wrong in (other, "cat")],
+    )
+
+
+def edit_config(rng: random.Random) -> Blueprint:
+    """Change one setting in whichever file has it, and keep the rest."""
+    (name, decoy), (key, kept, *others) = rng.sample(NAMES, 2), rng.sample(KEYS, 4)
+    value, old = rng.sample(VALUES, 2)
+    path, untouched = f"conf/{name}.conf", f"{kept} {rng.choice(VALUES)}"
+    search = Move(f"grep -rl {key} conf", f"{path}\n")
+    edit = f"'/{key}/c {key} {value}' {path}"
+    changed = lines([untouched, f"{key} {value}"])
+    return Blueprint(
+        instruction=f"Set {key} to {value} in the file under conf that has it, and keep {kept} as it is",
+        files={
+            path: lines([untouched, f"{key} {old}"]),
+            f"conf/{decoy}.conf": lines([f"{other} {rng.choice(VALUES)}" for other in others]),
+        },
+        check=holds(f"/app/{path}", changed),
+        solution=[search, Move(f"sed -i {edit}")],
+        mistakes=[
+            [search, Move(f"sed {edit}", changed)],
+            [search, Move(f"echo {key} {value} > {path}")],
+        ],
+    )
+
+
+def staged_pipeline(rng: random.Random) -> Blueprint:
+    """Filter, sort and deduplicate a log, through files in between."""
+    name, result = rng.choice(NAMES), f"{rng.choice(RESULTS)}.txt"
+    word, other = rng.sample(WORDS, 2)
+    early, late = (f"{word} {place}" for place in sorted(rng.sample(PLACES, 2)))
+    keep = Move(f"grep {word} {name}.log > kept.txt")
+    order = Move("sort kept.txt > sorted.txt")
+    return Blueprint(
+        instruction=f"Write the distinct lines of {name}.log that mention {word} in order to {result}",
+        files={f"{name}.log": lines([late, f"{other} {rng.choice(PLACES)}", early, late])},
+        check=holds(f"/app/{result}", lines([early, late])),
+        solution=[keep, order, Move(f"uniq sorted.txt > {result}")],
+        mistakes=[
+            [keep, Move(f"uniq kept.txt > {result}")],
+            [keep, order, Move(f"cat sorted.txt > {result}")],
+        ],
+    )
+
+
+def start_service(rng: random.Random) -> Blueprint:
+    """Look up a service's port, and leave it listening there."""
+    name, place = rng.choice(NAMES), rng.choice(PLACES)
+    decoy = rng.choice([other for other in NAMES if other != name])
+    port, taken = rng.sample(PORTS, 2)
+    look = Move(f"grep {name} {place}.ports", f"{name} {port}\n")
+    return Blueprint(
+        instruction=f"Run perl serve.pl NAME PORT for {name} with the port listed in {place}.ports",
+        files={"serve.pl": _SERVER, f"{place}.ports": lines(sorted([f"{name} {port}", f"{decoy} {taken}"]))},
+        check=f'read -r -t 5 greeting < /dev/tcp/127.0.0.1/{port} && [[ "$greeting" == {name} ]]',
+        solution=[look, Move(f"perl serve.pl {name} {port}")],
+        mistakes=[[look, Move(f"perl serve.pl {name} 8000")], [look]],
+    )
+
+
+FAMILIES: Mapping[str, Family] = {
+    "find_and_transform": find_and_transform,
+    "edit_config": edit_config,
+    "staged_pipeline": staged_pipeline,
+    "start_service": start_service,
+}

@@ -1,0 +1,106 @@
+"""Draws the tasks of each split, and the demonstrations, from seeded task families."""
+
+import random
+import shutil
+import tempfile
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+
+from lineal.environments.terminal.generator.blueprint import Blueprint, Move, harbor_files, write_task
+from lineal.environments.terminal.generator.families import FAMILIES, WORDS
+from lineal.methods.depgpo.agent import Action, Agent, Message
+from lineal.methods.depgpo.groups import SPLITS, Split
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, derive_seed
+from lineal.recipes.components import load_component
+from lineal.recipes.depgpo import GeneratorSettings
+
+_DRAWS = 2000  # In a row without a usable task, after which a family is taken to have no more.
+
+
+def split_of(instruction: str) -> Split:
+    """A tenth of all instructions are for validation, and a tenth for the test."""
+    held_out: dict[int, Split] = {0: "validation", 1: "test"}
+    return held_out.get(derive_seed("split", instruction.strip()) % 10, "train")
+
+
+def _stream(name: str, split: Split, seed: object, distinct: bool) -> Iterator[Blueprint]:
+    family, rng = load_component(name, "task family", FAMILIES), random.Random(derive_seed(seed, name, split))
+    seen: set[str] = set()
+    while True:
+        for _ in range(_DRAWS):
+            blueprint = family(rng)
+            if not isinstance(blueprint, Blueprint):
+                raise InputError(f"The task family {name!r} must return a Blueprint, not {blueprint!r:.60}.")
+            identity = content_hash(harbor_files(blueprint)) if distinct else ""
+            if split_of(blueprint.instruction) == split and identity not in seen:
+                break
+        else:
+            raise InputError(
+                f"The task family {name!r} has only {len(seen)} different tasks in the {split} split. "
+                "Ask for fewer, or vary its instructions more."
+            )
+        if distinct:
+            seen.add(identity)
+        yield blueprint
+
+
+def _in_turn(settings: GeneratorSettings, split: Split, purpose: str) -> Iterator[tuple[str, Blueprint]]:
+    streams = [
+        (name.rpartition(":")[2], _stream(name, split, (settings.seed, purpose), distinct=purpose == "tasks"))
+        for name in settings.families
+    ]
+    for number in count():
+        family, stream = streams[number % len(streams)]
+        yield f"{split}-{number:05}-{family}", next(stream)
+
+
+def draw_tasks(settings: GeneratorSettings, split: Split) -> dict[str, Blueprint]:
+    """By name. Asking for more tasks keeps the earlier ones."""
+    return dict(islice(_in_turn(settings, split, "tasks"), getattr(settings, split)))
+
+
+def generated_identity(settings: GeneratorSettings) -> str:
+    """The hash of all that `generate_tasks` would write."""
+    return content_hash(
+        [{name: harbor_files(one) for name, one in draw_tasks(settings, split).items()} for split in SPLITS]
+    )
+
+
+def generate_tasks(settings: GeneratorSettings, folder: Path) -> None:
+    """Makes `folder`, whole or not at all, with Harbor tasks under `train`, `validation` and `test`."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already holds something. Name a new or empty folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    draft = Path(tempfile.mkdtemp(dir=folder.parent, prefix=".generating-"))
+    try:
+        for split in SPLITS:
+            for name, blueprint in draw_tasks(settings, split).items():
+                write_task(blueprint, draft / split / name)
+        draft.chmod(0o755)
+        draft.replace(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def script(blueprint: Blueprint, settings: GeneratorSettings, rng: random.Random) -> list[Move]:
+    """One imperfect way through a task."""
+    solved = not blueprint.mistakes or rng.random() >= settings.mistakes
+    moves = []
+    for move in blueprint.solution if solved else rng.choice(blueprint.mistakes):
+        if rng.random() < settings.detours:
+            moves.append(rng.choice([Move("pwd", "/app\n"), Move(f"echo {rng.choice(WORDS)} > /tmp/notes")]))
+        moves.append(move)
+    return moves
+
+
+def demonstrations(settings: GeneratorSettings, agent: Agent) -> Iterator[tuple[str, list[Message]]]:
+    """Named conversations in the agent's format, on tasks of the training split."""
+    rng = random.Random(derive_seed(settings.seed, "scripts"))
+    for name, blueprint in islice(_in_turn(settings, "train", "demonstrations"), settings.demonstrations):
+        messages = agent.opening(blueprint.instruction)
+        for move in script(blueprint, settings, rng):
+            messages.append({"role": "assistant", "content": agent.write(Action(move.shell))})
+            messages.append({"role": "user", "content": agent.show(move.printed)})
+        yield name, [*messages, {"role": "assistant", "content": agent.write(Action(done=True))}]
