@@ -8,6 +8,7 @@ Much of the gain depends on that spread, so the ratio at equal lengths is report
 
 import argparse
 import json
+import math
 import random
 import statistics
 import time
@@ -117,7 +118,10 @@ def measure(name, spread):
                 module.weight.data *= 2.5
     rng = random.Random(0)
     fens = positions(count, rng)
-    lengths = [max(1, round(median * rng.lognormvariate(0, spread))) for _ in fens]
+    # Even quantiles, since one lucky outlier in a small sample would hold up the baseline alone.
+    deviations = [statistics.NormalDist().inv_cdf((place + 0.5) / count) for place in range(count)]
+    lengths = [max(1, round(median * math.exp(spread * deviation))) for deviation in deviations]
+    rng.shuffle(lengths)
     for side in (ours, baseline):
         side(model, fens[:batch], [2] * batch, batch)
     equal = compare(model, fens[:batch], [median] * batch, batch, repeats)

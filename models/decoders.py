@@ -107,9 +107,10 @@ class Decoder:
         options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
         with _loading(source):
             tokenizer = AutoTokenizer.from_pretrained(source, **options)
-            model, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 source, dtype=DTYPES[precision], output_loading_info=True, **options
             )
+        model, report = loaded
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"The decoder {str(source)!r} lacks weights, such as {missing[0]}.")
         if tokenizer.eos_token_id is None:
@@ -184,7 +185,8 @@ def model_from_config(config: PreTrainedConfig) -> PreTrainedModel:
     model: PreTrainedModel = AutoModelForCausalLM.from_config(
         config, dtype=torch.float32, trust_remote_code=False
     )
-    return model.eval()
+    model.eval()
+    return model
 
 
 def build_decoder(
@@ -210,7 +212,7 @@ def _add_tokens(decoder: Decoder, tokens: Sequence[str]) -> None:
     added = decoder.tokenizer.add_tokens(list(tokens))
     if not added:
         return
-    model = decoder.model
+    model: Any = decoder.model
     if known + added > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(known + added, mean_resizing=False)
     for weight in dict.fromkeys([model.get_input_embeddings().weight, model.get_output_embeddings().weight]):

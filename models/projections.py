@@ -16,7 +16,8 @@ def projection(modules: Sequence[nn.Module], *, copy: bool) -> Projection:
 
     An ordinary product with a few rows spends much of its time rearranging the weights, so that is done once.
     """
-    plain = [module for module in modules if type(module) is nn.Linear and module.bias is None]
+    linear = [module for module in modules if isinstance(module, nn.Linear)]
+    plain = [module for module in linear if type(module) is nn.Linear and module.bias is None]
     if not copy or len(plain) < len(modules):  # Adapters and biases keep their own forward pass.
         if len(modules) == 1:
             return modules[0]

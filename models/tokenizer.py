@@ -25,7 +25,7 @@ def train_tokenizer(
     numbers which training never showed are no strangers.
     """
     tokenizer = Tokenizer(models.BPE())
-    splits = [pre_tokenizers.Digits(individual_digits=True)]
+    splits: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Digits(individual_digits=True)]
     if phrases:
         splits.append(pre_tokenizers.Split(Regex(r"\n|(?<=[.:;,]) (?=.)"), "merged_with_next"))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(

@@ -77,7 +77,11 @@ class _Layer(nn.Module):
         parts = self.projection(self.attention_norm(squares)).unflatten(-1, (3, self.heads, -1))
         query, key, value = parts.permute(2, 0, 3, 1, 4)
         bias = self.offsets(offsets).permute(2, 0, 1)[None].to(query.dtype).contiguous()
-        mixed = scaled_dot_product_attention(query, key, value, bias)
+        if bias.requires_grad and bias.is_cpu and torch.is_grad_enabled():
+            # The fused kernel has no gradient for a bias, and its fallback is slower than this.
+            mixed = ((query * query.shape[-1] ** -0.5) @ key.mT).add_(bias).softmax(dim=-1) @ value
+        else:
+            mixed = scaled_dot_product_attention(query, key, value, bias)
         squares = squares + self.output(mixed.transpose(1, 2).flatten(2))
         output: Tensor = squares + self.feed_forward(self.forward_norm(squares))
         return output

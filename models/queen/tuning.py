@@ -42,7 +42,8 @@ class _ChessRows(nn.Module):
     def __init__(self, model: QueenModel) -> None:
         super().__init__()
         self.ids = [ids[0] for ids in model.decoder.encode(TOKENS)]
-        table, head = model.language.get_input_embeddings(), model.language.get_output_embeddings()
+        language: Any = model.language
+        table, head = language.get_input_embeddings(), language.get_output_embeddings()
         tables = [table.weight] if head.weight is table.weight else [table.weight, head.weight]
         self.changes = nn.ModuleList(
             nn.Embedding(len(TOKENS), weight.shape[1], _weight=weight.new_zeros(len(TOKENS), weight.shape[1]))
@@ -58,7 +59,8 @@ class _ChessRows(nn.Module):
 
         def embed(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             change = (inputs[0][..., None] == ids).to(first.dtype) @ first
-            return output + change * getattr(table, "embed_scale", 1.0)  # type: ignore[no-any-return]
+            changed: Tensor = output + change * getattr(table, "embed_scale", 1.0)
+            return changed
 
         def score(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             return output.index_add(-1, ids, (inputs[0] @ last.T).to(output.dtype))

@@ -52,6 +52,13 @@ def test_the_expert_learns_moves_values_and_their_mirror_images():
     assert result.best_step == 80
 
 
+def test_training_and_use_see_the_same_states():
+    expert, fens = build_encoder(ENCODER), [board.fen() for board in random_boards(3)]
+    with torch.no_grad():
+        used = expert(fens)
+    torch.testing.assert_close(expert(fens), used)
+
+
 def test_a_saved_expert_gives_the_same_states_also_through_a_recipe(tmp_path):
     expert, fens = build_encoder(ENCODER, seed=4), [board.fen() for board in random_boards(3)]
     save_encoder(expert, tmp_path)
