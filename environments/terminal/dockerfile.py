@@ -145,6 +145,8 @@ class _Reader:
         if self.result.base:
             raise ValueError("multi-stage builds are not supported")
         self.result.base = next(iter(self._words(_options(rest)[1])), "")
+        if "python" in self.result.base:  # As those images do.
+            self.result.environment["LANG"] = "C.UTF-8"
         if "/t-bench/" in self.result.base:  # These images set their own WORKDIR.
             self._enter("/app")
 

@@ -21,6 +21,8 @@ PACKAGES = {
     "bwrap": "bubblewrap",
     "strace": "strace",
     "unshare": "util-linux",
+    "nsenter": "util-linux",
+    "taskset": "util-linux",
     "mount": "mount",
     "tar": "tar",
 }

@@ -12,7 +12,7 @@ from lineal.environments.terminal.results import StepResult, Verdict
 from lineal.environments.terminal.sandbox import Sandbox
 from lineal.environments.terminal.shell import Shell
 from lineal.environments.terminal.task import Task
-from lineal.environments.terminal.tracer import Tracer
+from lineal.environments.terminal.tracer import VERIFIER, Tracer
 from lineal.environments.terminal.tree import Tree
 from lineal.environments.terminal.verifier import run_verifier
 from lineal.methods.depgpo.evidence import Command, Evidence
@@ -22,7 +22,6 @@ from lineal.methods.errors import Outage
 LONGEST_STEP = 1 << 20
 ENVIRONMENT = {
     "HOME": "/root",
-    "LANG": "C.UTF-8",
     "TERM": "dumb",
     "PYTHONDONTWRITEBYTECODE": "1",  # Cached bytecode would make every import a write.
 }
@@ -99,7 +98,7 @@ class Episode:
 
     def _run(self, shell_text: str, pieces: list[Piece]) -> StepResult:
         first, piece = len(self._commands), pieces[0]
-        directory = self._begin_command()
+        directory = self._begin_command(piece)
         for output, status, then in self._shell.run(shell_text, pieces):
             text = piece.text.encode(errors="replace").decode()
             self._commands.append(
@@ -110,12 +109,13 @@ class Episode:
                 return StepResult(
                     b"".join(command.output for command in self._commands[first:]), status, then
                 )
-            piece, directory = pieces[then], self._begin_command()
+            piece, directory = pieces[then], self._begin_command(pieces[then])
         raise AssertionError("every step has an ending")
 
-    def _begin_command(self) -> bytes:
-        self._tracer.command = len(self._commands)
-        return self._sandbox.processes.directory(self._shell.pid)
+    def _begin_command(self, piece: Piece) -> bytes:
+        directory = self._sandbox.processes.directory(self._shell.pid)
+        self._recorder.begin(Command(len(self._commands), self._steps - 1, piece.text, directory=directory))
+        return directory
 
     def verify(self) -> Verdict:
         """Ends the episode. A verifier that breaks gives an error, never a reward of 0."""
@@ -133,7 +133,7 @@ class Episode:
         self._sandbox.read_trace()
         if self._commands:  # Background processes may have gone on since the last step.
             self._recorder.record(self._commands[-1], self._shell.pid)
-        self._tracer.adopt_supervisor()
+        self._tracer.command = VERIFIER
         environment = {**self._environment, "PATH": verifier_path(self._environment["PATH"])}
         return run_verifier(self._sandbox, self.task, environment)
 

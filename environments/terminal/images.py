@@ -99,7 +99,7 @@ def _copy(task: Task, steps: list[Copy], context: Path, image: Image, layer: Pat
 def _run(task: Task, step: Run, image: Image, settings: SandboxSettings, layer: Path) -> None:
     """As in `docker build`, a RUN line has the network. On the host's programs it has no use for one."""
     network = not image.borrowed
-    environment = {"HOME": "/root", "LANG": "C.UTF-8", "DEBIAN_FRONTEND": "noninteractive"}
+    environment = {"HOME": "/root", "DEBIAN_FRONTEND": "noninteractive"}
     if network:
         environment |= {name: os.environ[name] for name in NETWORK_SETTINGS if name in os.environ}
         if (trusted := ssl.get_default_verify_paths().cafile) and os.path.isfile(trusted):

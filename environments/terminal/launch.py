@@ -2,10 +2,11 @@
 
 1. `unshare` makes user, mount and pid namespaces. Their first process mounts the overlay and waits on a
    pipe from Lineal. When that pipe closes, for whatever reason, the kernel ends everything inside.
-2. `strace`, which nothing further in can see.
-3. A bubblewrap with its own pids and network. Its first process, the supervisor, starts programs when asked.
-4. For each such program (the policy's shell, the verifier, a RUN line), a bubblewrap in a user namespace of
-   its own. They share files, ports and pids, but cannot reach into each other or the supervisor via /proc.
+2. A bubblewrap puts the sandbox's files together, leaves the host's behind, and has its own network. In it a
+   bash, the supervisor, starts programs when asked, under `strace` if they are traced.
+3. A second pid namespace holds those programs, so they can see neither the supervisor nor the tracer.
+4. Each of them (the policy's shell, the verifier, a RUN line) has a bubblewrap and a user namespace of its
+   own. They share files, ports and pids, but cannot reach into each other through /proc.
 """
 
 import os
@@ -14,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lineal.environments.terminal.syscalls import STRACE_OPTIONS
+from lineal.environments.terminal.syscalls import START, strace_options
 from lineal.methods.depgpo.settings import SandboxSettings
 
 HOST_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
@@ -24,6 +25,8 @@ ROOT = "/sandbox"
 """Where the supervisor sees the sandbox's files."""
 VERIFIER = "/verifier"
 """Where it keeps the verifier's private `tests` and `logs`."""
+LIBRARY_INDEX = "/etc/ld.so.cache"
+"""Without it each program starts with dozens of failed lookups, all of which are traced."""
 TOP_LINKS = ("bin", "sbin", "lib", "lib32", "lib64")
 UNSHARE = (
     "unshare",
@@ -69,7 +72,7 @@ def closing(descriptors: Iterable[int]) -> str:
 
 
 def launcher(
-    image: Image, settings: SandboxSettings, control: int, trace: int | None, build: str | None, network: bool
+    image: Image, settings: SandboxSettings, control: int, build: str | None, network: bool
 ) -> list[str]:
     """Run in the image's store: relative paths need no right to the folders above, and hold no spaces.
 
@@ -78,7 +81,6 @@ def launcher(
     changes = (
         f"upperdir={build}/upper,workdir={build}/work,volatile" if build else "upperdir=/tmp/u,workdir=/tmp/w"
     )
-    tracer = ["strace", *STRACE_OPTIONS, "-o", f"/proc/self/fd/{trace}"] if trace else []
     room = f"size={settings.disk_mb}m,nr_inodes={1024 + settings.disk_mb * 256}"
     script = f"""
         set -e; umask 022
@@ -86,58 +88,55 @@ def launcher(
         mkdir /tmp/u /tmp/w /tmp/root
         mount -nct overlay -o userxattr,lowerdir={":".join(image.layers)},{changes} lineal /tmp/root
         cd /
-        {quote(*tracer, *_supervisor(image, settings, network))} <&{control} >&{control} &
+        {quote(*_assembly(image, settings, network))} bash --norc -s <&{control} >&{control} &
         exec {control}>&-
         read -r"""
     return [*UNSHARE, "bash", "--norc", "-c", script]
 
 
-def _supervisor(image: Image, settings: SandboxSettings, network: bool) -> list[str]:
-    argv = ["bwrap", "--unshare-pid", "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox", "--as-pid-1"]
-    argv += ["--unshare-cgroup-try", "--new-session", "--ro-bind", "/usr", "/usr", "--dir", "/tmp"]
+def _assembly(image: Image, settings: SandboxSettings, network: bool) -> list[str]:
+    options = f"""
+        --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox --new-session
+        --ro-bind /usr /usr --ro-bind-try {LIBRARY_INDEX} {LIBRARY_INDEX} --bind /proc /proc --dir /tmp
+        --bind /tmp/root {ROOT} --dev {ROOT}/dev --symlink {ROOT}/dev /dev
+        --size {1 << 30} --tmpfs {VERIFIER} --dir {VERIFIER}/tests --dir {VERIFIER}/logs""".split()
     for path in (f"/{name}" for name in TOP_LINKS):
-        argv += (
-            ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
-        )
-    argv += [
-        "--bind",
-        "/tmp/root",
-        ROOT,
-        "--proc",
-        f"{ROOT}/proc",
-        "--bind",
-        "/tmp/root/logs",
-        f"{ROOT}/logs",
-    ]
-    argv += ["--proc", "/proc", "--dev", f"{ROOT}/dev", "--symlink", f"{ROOT}/dev", "/dev"]
+        linked = os.path.islink(path)
+        options += ["--symlink", os.readlink(path), path] if linked else ["--ro-bind-try", path, path]
     # Mount points cannot be renamed or removed, so the policy cannot put its own in the verifier's way.
+    options += ["--bind", "/tmp/root/logs", f"{ROOT}/logs"]
     for path in (f"{ROOT}/dev/shm", f"{ROOT}/tests", f"{ROOT}/logs/verifier"):
-        argv += ["--size", str(min(settings.disk_mb, 64) << 20), "--tmpfs", path]
-    argv += ["--remount-ro", f"{ROOT}/dev", "--remount-ro", f"{ROOT}/tests"]
-    argv += [
-        "--size",
-        str(1 << 30),
-        "--tmpfs",
-        VERIFIER,
-        "--dir",
-        f"{VERIFIER}/tests",
-        "--dir",
-        f"{VERIFIER}/logs",
-    ]
+        options += ["--size", str(min(settings.disk_mb, 64) << 20), "--tmpfs", path]
+    options += ["--remount-ro", f"{ROOT}/dev", "--remount-ro", f"{ROOT}/tests"]
     for path in (*image.borrowed, *(("/etc/resolv.conf", "/etc/hosts") if network else ())):
-        argv += ["--ro-bind-try", path, ROOT + path]
-    return [*argv, *(() if network else ("--unshare-net",)), "bash", "--norc", "-s"]
+        options += ["--ro-bind-try", path, ROOT + path]
+    return ["bwrap", *options, *(() if network else ("--unshare-net",))]
+
+
+def first_line(network: bool) -> str:
+    """Has the supervisor make the inner pid namespace, whose first process collects orphans."""
+    reaper = f"mount -nct proc proc {ROOT}/proc && echo ready && exec env --ignore-signal=CHLD sleep infinity"
+    low_ports = "" if network else "echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start;"
+    return f"{low_ports} {{ unshare --pid --fork bash -c {quote(reaper)}; kill $$; }} & exec 2>&-"
+
+
+def tracer(trace: int, lookups: bool) -> str:
+    """The start of a supervisor's command: it names its pid in the trace, and runs the rest under strace."""
+    strace = quote("strace", "--daemonize", *strace_options(lookups))
+    return f'echo "$BASHPID +++ {START} +++" >&{trace}; exec {strace} -o /proc/$$/fd/{trace}'
 
 
 def confined(argv: Sequence[str], environment: Mapping[str, str], mounts: Sequence[str] = ()) -> str:
-    """The supervisor's line that runs a program inside. It reads the system-call filter from descriptor 9."""
-    line = ["bwrap", "--unshare-user", "--uid", "0", "--gid", "0", "--disable-userns", "--new-session"]
-    # These two let root pass file modes, as in Docker. They hold only for the sandbox's own files.
-    line += ["--cap-drop", "ALL", "--cap-add", "CAP_DAC_OVERRIDE", "--cap-add", "CAP_FOWNER"]
-    line += ["--seccomp", "9", "--dev-bind", ROOT, "/", *mounts, "--chdir", "/", "--clearenv"]
+    """A command that runs a program inside. It reads the system-call filter from descriptor 9."""
+    # The two capabilities let root pass file modes, as in Docker. They hold only for the sandbox's own files.
+    line = f"""
+        nsenter --no-fork --pid={ROOT}/proc/1/ns/pid
+        bwrap --unshare-user --uid 0 --gid 0 --disable-userns --new-session --seccomp 9
+        --cap-drop ALL --cap-add CAP_DAC_OVERRIDE --cap-add CAP_FOWNER
+        --dev-bind {ROOT} / --chdir / --clearenv""".split()
     for name, value in environment.items():
         line += ["--setenv", name, value]
-    return quote(*line, "--", *argv)
+    return quote(*line, *mounts, "--", *argv)
 
 
 def limits(settings: SandboxSettings) -> str:

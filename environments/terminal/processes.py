@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterable
 from contextlib import suppress
 
-SUPERVISOR = 1
+REAPER = 1
 
 
 class Processes:
@@ -17,7 +17,7 @@ class Processes:
 
     def pids(self) -> set[int]:
         with suppress(OSError):
-            return {int(name) for name in os.listdir(self._proc) if name.isdigit()} - {SUPERVISOR}
+            return {int(name) for name in os.listdir(self._proc) if name.isdigit()} - {REAPER}
         return set()
 
     def send(self, pids: Iterable[int], number: int = signal.SIGKILL) -> None:

@@ -47,17 +47,20 @@ class Recorder:
         self._ports: set[Port] = set()
         self._left_running: dict[int, Process] = {}
 
+    def begin(self, command: Command) -> None:
+        """Call when a command is about to run. Notes which words of its text name something."""
+        self._tracer.command = command.index
+        for _, path in () if self._tracer.gap else named_paths(command):
+            if not (path + b"/").startswith(UNTRACKED) and self._files.find(self._files.resolve(path)):
+                self._probes.add(Probe(command.index, path))
+
     def record(self, command: Command, shell: int) -> None:
         """Call when a command has ended, before the next begins."""
         activity, running = self._tracer.take(), self._tracer.running()
         if self._tracer.gap:
             return
         self._record_reads(activity, command)
-        created = self._record_changes(activity, command.index, [shell, *(tracee.pid for tracee in running)])
-        named = {path for _, path in named_paths(command)} - created
-        for owner, spelled in activity.found:
-            if owner == command.index and (path := posixpath.normpath(spelled)) in named:
-                self._probes.add(Probe(owner, path))
+        self._record_changes(activity, command.index, [shell, *(tracee.pid for tracee in running)])
         self._ports.update(port for port in activity.ports if port.command >= 0)
         for tracee in running:
             self._left_running[tracee.pid] = Process(tracee.owner, tracee.pid, tracee.program)
@@ -88,8 +91,7 @@ class Recorder:
             if owner == command.index:
                 self._probes.update(Probe(owner, path) for path in self._tracked(spelled))
 
-    def _record_changes(self, activity: Activity, during: int, pids: list[int]) -> set[bytes]:
-        """Returns the paths that are new."""
+    def _record_changes(self, activity: Activity, during: int, pids: list[int]) -> None:
         changed = {
             self._files.resolve(path): owner for path, owner in activity.changed.items() if path[:1] == b"/"
         }
@@ -97,15 +99,12 @@ class Recorder:
         self._follow_open_files(activity, changed, during, pids)
         paths = [path for path in changed if changed[path] >= 0 and not (path + b"/").startswith(UNTRACKED)]
         moved = {path: origin for path, origin in origins.items() if self._before(origin) != ABSENT}
-        created = set()
         for path in sorted(paths):
             old, new = self._before(path), self._files.state(path, self._text_limit)
             origin = moved.get(path) if new != ABSENT else None
             if new == old and not origin:
                 continue
-            if old == ABSENT:
-                created.add(path)
-            elif path not in self._states:
+            if old != ABSENT and path not in self._states:
                 self._store(FileVersion(INITIAL, INITIAL, path, *old))
             self._store(FileVersion(changed[path], during, path, *new, origin))
             self._states[path] = new
@@ -113,7 +112,6 @@ class Recorder:
             if self._room < 0:
                 self._tracer.gap = "the changed files are larger than sandbox.evidence_mb"
                 break
-        return created
 
     def _before(self, path: bytes) -> State:
         return self._states.get(path) or self._pristine.state(path, self._text_limit)

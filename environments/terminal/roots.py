@@ -8,7 +8,7 @@ import tempfile
 from functools import cache, partial
 from pathlib import Path
 
-from lineal.environments.terminal.launch import HOST_PATH, TOP_LINKS, Image
+from lineal.environments.terminal.launch import HOST_PATH, LIBRARY_INDEX, TOP_LINKS, Image
 from lineal.environments.terminal.layers import LayerWriter, add_layer, hand_over
 from lineal.methods.errors import InputError, Outage
 from lineal.methods.hashing import file_hash
@@ -19,6 +19,7 @@ HOST_PROGRAMS = (
     *(f"/usr/{name}" for name in ("bin", "sbin", "lib", "lib64", "libexec", "share", "include")),
     *(f"/{name}" for name in TOP_LINKS),
     "/etc/alternatives",
+    LIBRARY_INDEX,
 )
 """Not all of /usr: /usr/local and /usr/src often hold the user's own work."""
 DIRECTORIES = (
@@ -53,13 +54,16 @@ DEBIAN_SETTINGS = {
 
 
 def host_root(store: Path) -> Image:
-    borrowed = tuple(path for path in HOST_PROGRAMS if os.path.isdir(path) and not os.path.islink(path))
+    borrowed = tuple(path for path in HOST_PROGRAMS if os.path.exists(path) and not os.path.islink(path))
     links = {path: os.readlink(path) for path in HOST_PROGRAMS if os.path.islink(path)}
 
     def fill(layer: Path) -> None:
         writer = LayerWriter(Image(store, ()), layer)
         for path in (*borrowed, "/usr/local/bin", "/var/log"):
-            writer.directory(path)
+            if path == LIBRARY_INDEX:
+                writer.write(path, "")
+            else:
+                writer.directory(path)
         for path, target in links.items():
             writer.link(path, target)
         for path, text in ACCOUNTS.items():

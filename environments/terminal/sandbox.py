@@ -4,7 +4,6 @@ import fcntl
 import os
 import platform
 import select
-import signal
 import socket
 import struct
 import subprocess
@@ -15,7 +14,8 @@ from contextlib import ExitStack, suppress
 from typing import Self
 
 from lineal.environments.terminal import launch
-from lineal.environments.terminal.processes import SUPERVISOR, Processes
+from lineal.environments.terminal.cores import reserved_cores
+from lineal.environments.terminal.processes import Processes
 from lineal.environments.terminal.seccomp import MACHINES, filter_program
 from lineal.environments.terminal.tree import Tree
 from lineal.methods.depgpo.settings import SandboxSettings
@@ -54,7 +54,7 @@ class Sandbox:
         self._on_trace = on_trace
         self._stack = ExitStack()
         self._inherited: list[int] = []
-        self._memory_checked = self._woken = time.monotonic()
+        self._memory_checked = time.monotonic()
         if platform.system() != "Linux" or platform.machine() not in MACHINES:
             raise Outage(f"The sandbox needs Linux on {' or '.join(MACHINES)}.")
         try:
@@ -106,10 +106,11 @@ class Sandbox:
         os.write(self._filter, filter_program())
 
     def _start(self, image: launch.Image, build: str | None, network: bool) -> None:
-        argv = launch.launcher(image, self.settings, self._their_control, self._their_trace, build, network)
+        argv = launch.launcher(image, self.settings, self._their_control, build, network)
         user = launch.UNPRIVILEGED if os.geteuid() == 0 else None
+        cores = self._stack.enter_context(reserved_cores(None if build else self.settings.cpus))
         self._launcher = subprocess.Popen(
-            argv,
+            ["taskset", "--cpu-list", ",".join(map(str, cores)), *argv],
             cwd=image.store,
             env={
                 "PATH": launch.HOST_PATH,
@@ -127,21 +128,20 @@ class Sandbox:
         self._stack.callback(self._stop)
         # With our copy of its end gone, the control socket closes when the supervisor dies.
         os.dup2(self._filter, self._their_control, inheritable=False)
-        low_ports = "" if network else "echo 0 >/proc/sys/net/ipv4/ip_unprivileged_port_start;"
         with suppress(ConnectionError):
-            self._control.sendall(f"exec 2>&-; {low_ports} echo ready\n".encode())
+            self._control.sendall(f"{launch.first_line(network)}\n".encode())
             reply, credentials, _, _ = self._control.recvmsg(64, socket.CMSG_SPACE(12))
             if reply:
                 return self._look_inside(struct.unpack("iII", credentials[0][2])[0])
         raise OSError(drain(self._log).decode(errors="replace").strip().rstrip("."))
 
-    def _look_inside(self, supervisor: int) -> None:
-        root = os.open(f"/proc/{supervisor}/root", os.O_PATH)
+    def _look_inside(self, pid: int) -> None:
+        root = os.open(f"/proc/{pid}/root", os.O_PATH)
         self._stack.callback(os.close, root)
         inside = f"/proc/self/fd/{root}"
         self.files = Tree([f"{inside}{launch.ROOT}".encode()])
         self.verifier_files = Tree([f"{inside}{launch.VERIFIER}".encode()])
-        self.processes = Processes(f"{inside}/proc")
+        self.processes = Processes(f"{inside}{launch.ROOT}/proc")
 
     def _stop(self) -> None:
         assert self._launcher.stdin
@@ -153,11 +153,17 @@ class Sandbox:
         self._launcher.wait()
 
     def start(
-        self, argv: Sequence[str], environment: Mapping[str, str], streams: str, mounts: Sequence[str] = ()
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str],
+        streams: str,
+        mounts: Sequence[str] = (),
+        lookups: bool = True,
     ) -> None:
         """Starts a program with the given redirections. `exit_status` tells when it has ended."""
+        prefix = launch.tracer(self._their_trace, lookups) if self._their_trace else "exec"
         descriptors = f"{streams} 9</proc/self/fd/{self._filter} {launch.closing(self._inherited)}"
-        self._ask(f"{launch.confined(argv, environment, mounts)} {descriptors}; echo $?")
+        self._ask(f"({prefix} {launch.confined(argv, environment, mounts)} {descriptors}); echo $?")
 
     def unpack(self, archive: bytes, directory: str) -> None:
         """Has the supervisor unpack a tar file, before it starts the next program."""
@@ -177,9 +183,6 @@ class Sandbox:
         for descriptor in (self._control.fileno(), *descriptors):
             poll.register(descriptor, select.POLLIN)
         poll.poll(TICK * 1000)
-        if time.monotonic() - self._woken > 0.25:  # Being traced, even the first process can be stopped.
-            self.processes.send([SUPERVISOR], signal.SIGCONT)
-            self._woken = time.monotonic()
         self.read_trace()
 
     def read_trace(self) -> None:

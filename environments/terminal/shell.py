@@ -62,15 +62,14 @@ class Shell:
         self._sandbox, self._directory, self._environment = sandbox, directory, environment
         self._reports = b""
         self._echoing = ""
-        self._own: set[int] = set()
 
     def start(self) -> Finished | None:
         """Returns what went wrong, if the policy has left no bash that works."""
         sandbox, word = self._sandbox, secrets.token_hex(8)
         drain(sandbox.their_shell)  # What the last shell left unread.
-        before, self._echoing = sandbox.processes.pids(), ""
+        self._echoing = ""
         streams = f"<&{sandbox.their_shell} >&{sandbox.their_output} 2>&1"
-        sandbox.start(["bash", "--norc", "-s"], self._environment, streams)
+        sandbox.start(["bash", "--norc", "-s"], self._environment, streams, lookups=False)
         setup = f"{limits(sandbox.settings)}; cd {quote(self._directory)}; unset OLDPWD"
         self._send(f'{PRELUDE}{setup}; {{ echo "{word} $$ "; }} >&250 {RECOUNT}\n')
         deadline = time.monotonic() + START_SECONDS
@@ -80,19 +79,19 @@ class Shell:
                 return Finished(drain(sandbox.output), status, "shell_exited")
             if time.monotonic() > deadline:
                 raise Outage(f"The sandbox's shell did not start within {START_SECONDS:g} s.")
-        self.pid, self._own = report[1], sandbox.processes.pids() - before
+        self.pid = report[1]
         sandbox.read_trace()
         return None
 
     def stop(self) -> None:
         """Ends the shell, but not what it has left running."""
         deadline = time.monotonic() + START_SECONDS
-        self._sandbox.processes.send(self._own)
+        self._sandbox.processes.send([self.pid])
         while self.pid and self._sandbox.exit_status() is None:
             self._sandbox.wait()
             if time.monotonic() > deadline:
                 raise Outage("The sandbox no longer answers.")
-        self.pid, self._own = 0, set()
+        self.pid = 0
 
     def run(self, step: str, pieces: list[Piece]) -> Iterator[Finished]:
         """The shell stays paused while the caller handles each result."""
@@ -153,7 +152,7 @@ class Shell:
         processes, deadline = self._sandbox.processes, time.monotonic() + GRACE_SECONDS
         if ending == "output_limit":
             flood = self._sandbox.settings.output_kb << 9
-            older = {pid for pid in older if pid in self._own or processes.bytes_written(pid) < flood}
+            older = {pid for pid in older if pid == self.pid or processes.bytes_written(pid) < flood}
         while (left := processes.pids() - older) and time.monotonic() < deadline:
             processes.send(left)
             self._sandbox.wait()

@@ -6,17 +6,8 @@ from typing import NamedTuple
 
 OPENS = {"open", "openat", "openat2", "creat"}
 EXECS = {"execve", "execveat"}
-LOOKUPS = {
-    "stat",
-    "lstat",
-    "newfstatat",
-    "statx",
-    "access",
-    "faccessat",
-    "faccessat2",
-    "readlink",
-    "readlinkat",
-}
+STATS = {"stat", "lstat", "newfstatat", "statx"}
+LOOKUPS = STATS | {"access", "faccessat", "faccessat2", "readlink", "readlinkat"}
 RENAMES = {"rename", "renameat", "renameat2"}
 LINKS = {"link", "linkat"}
 REMOVALS = {"unlink", "unlinkat", "rmdir"}
@@ -26,33 +17,26 @@ MOVES = {"chdir", "fchdir"}
 FORKS = {"clone", "clone3", "fork", "vfork"}
 SOCKETS = {"bind", "listen", "connect"}
 SIGNALS = {"kill", "pidfd_open"}
-TRACED = (
-    OPENS
-    | EXECS
-    | LOOKUPS
-    | RENAMES
-    | LINKS
-    | REMOVALS
-    | CREATIONS
-    | EDITS
-    | MOVES
-    | FORKS
-    | SOCKETS
-    | SIGNALS
-)
-STRACE_OPTIONS = (
-    *("-f", "-q", "-y", "-xx", "-s", "0", "--seccomp-bpf", "--decode-pids=pidns", "--signal=SIGKILL"),
-    "--verbose=bind,connect,?openat2,?clone3",
-    "--trace=" + ",".join(f"?{name}" for name in sorted(TRACED)),
-)
 
-EXIT = "exit"
-"""The name of the call that stands for a process's end. Its result is 0 for a clean one."""
-LINE = re.compile(rb"(\d{1,10}) +(?:(\w+)\(|<\.\.\. (\w+) resumed>|\+\+\+ )(.*)")
-UNFINISHED = re.compile(rb" <(?:unfinished|pid changed to (\d{1,10})) \.\.\.>$")
+START, EXIT = "start", "exit"
+"""Names of calls that stand for a traced program's start, and for a process's end, with result 0 if clean."""
+LINE = re.compile(rb"(\d{1,10}) +(?:(\w+)\(|\+\+\+ )(.*)")
+UNFINISHED = b" <unfinished ...>"
+SUPERSEDED = re.compile(rb"superseded by execve in pid (\d{1,10})")
 HEX = rb"[\\x0-9a-f]*"
 PATH = re.compile(rb"(?:<(%b)>(?:\(deleted\))?, )?\"(%b)\"" % (HEX, HEX))
 DESCRIPTOR = re.compile(rb"\d<(%b)>" % HEX)
+
+
+def strace_options(lookups: bool) -> list[str]:
+    """Lookups are most of all calls. Only the verifier's are needed, since they put a file in E."""
+    calls = OPENS | EXECS | RENAMES | LINKS | REMOVALS | CREATIONS | EDITS | MOVES | FORKS | SOCKETS | SIGNALS
+    return [
+        *("-f", "-q", "-y", "-xx", "-s", "0", "--seccomp-bpf", "--decode-pids=pidns", "--signal=SIGKILL"),
+        "--status=successful,failed",  # Each line is then written whole, so several tracers can share a pipe.
+        "--verbose=bind,connect,?openat2,?clone3",
+        "--trace=" + ",".join(f"?{name}" for name in sorted(calls | LOOKUPS if lookups else calls)),
+    ]
 
 
 class Call(NamedTuple):
@@ -87,29 +71,34 @@ def descriptor_path(text: bytes) -> bytes:
 
 
 class CallReader:
-    """Takes the trace in pieces of any size, and joins the halves of interrupted calls."""
+    """Takes the trace in pieces of any size."""
 
     def __init__(self) -> None:
         self.unreadable = 0
         """How many lines made no sense."""
-        self._rest = b""
-        self._begun: dict[int, bytes] = {}
+        self._rest = self._begun = b""
+
+    def _joined(self, line: bytes) -> bytes:
+        """Another process's exit can break a call into two lines, the first of which gives b"" here."""
+        whole = self._begun + line if self._begun and not LINE.match(line) else line
+        self._begun = b""
+        if whole.endswith(UNFINISHED):
+            whole, self._begun = b"", whole.removesuffix(UNFINISHED)
+        return whole
 
     def feed(self, data: bytes) -> Iterator[Call]:
         *lines, self._rest = (self._rest + data).split(b"\n")
-        for line in lines:
+        for line in map(self._joined, lines):
             if not (match := LINE.match(line)):
-                self.unreadable += (
-                    b"???" not in line
-                )  # strace writes that for a call whose process was killed.
+                self.unreadable += bool(line) and b"<... execve resumed>" not in line
                 continue
-            pid, begun, resumed, rest = int(match[1]), match[2], match[3], match[4]
-            if not (begun or resumed):
-                if rest.startswith((b"exited", b"killed")):
-                    self._begun.pop(pid, None)
-                    yield Call(pid, EXIT, b"", b"0" if rest.startswith(b"exited with 0 ") else b"-1")
-            elif rest.endswith(b"...>") and (cut := UNFINISHED.search(rest)):
-                self._begun[int(cut[1] or pid)] = rest[: cut.start()]
-            else:
-                arguments, _, result = (self._begun.pop(pid, b"") + rest).rpartition(b" = ")
-                yield Call(pid, (begun or resumed).decode(), arguments, result)
+            pid, name, rest = int(match[1]), match[2], match[3]
+            if name:
+                arguments, _, result = rest.rpartition(b" = ")
+                yield Call(pid, name.decode(), arguments, result)
+            elif rest.startswith(START.encode()):
+                yield Call(pid, START, b"", b"0")
+            elif thread := SUPERSEDED.match(rest):
+                yield Call(int(thread[1]), EXIT, b"", b"0")
+            elif rest.startswith((b"exited", b"killed")):
+                yield Call(pid, EXIT, b"", b"0" if rest.startswith(b"exited with 0 ") else b"-1")

@@ -48,7 +48,7 @@ class Activity:
 
 
 class Tracer:
-    """Fed with strace's output. `command` is the one now running; `gap` says why the trace is incomplete."""
+    """`command` is the one now running, or `VERIFIER`. `gap` says why the trace is incomplete."""
 
     def __init__(self, most_bytes: int, listening_ports: Callable[[], dict[int, int]]) -> None:
         self.command = NOBODY
@@ -58,6 +58,7 @@ class Tracer:
         self._reader = CallReader()
         self._activity = Activity()
         self._tracees: dict[int, Tracee] = {}
+        self._started: Tracee | None = None
         self._waiting: defaultdict[int, list[Call]] = defaultdict(list)
         self._unnumbered: set[bytes] = set()
 
@@ -70,18 +71,11 @@ class Tracer:
         return list(dict.fromkeys(tracee for tracee in self._tracees.values() if tracee.owner >= 0))
 
     def adopt_shell(self, pid: int, directory: bytes) -> None:
-        for tracee in self._tracees.values():
-            if tracee.pid == pid:
-                tracee.owner, tracee.directory = SHELL, directory
-                return
-        self.gap = self.gap or "the shell is missing from the trace"
-
-    def adopt_supervisor(self) -> None:
-        """From now on, what the supervisor starts is the verifier."""
-        self.command = VERIFIER
-        for tracee in self._tracees.values():
-            if tracee.owner == NOBODY:
-                tracee.owner = VERIFIER
+        """Call when the program last started has become the policy's shell. Its start-up is nobody's."""
+        if self._started:
+            self._started.owner, self._started.pid, self._started.directory = SHELL, pid, directory
+        else:
+            self.gap = self.gap or "the shell is missing from the trace"
 
     def feed(self, data: bytes) -> None:
         self._room -= len(data)
@@ -89,15 +83,16 @@ class Tracer:
             self.gap = self.gap or "the trace is longer than sandbox.trace_mb"
             return
         for call in self._reader.feed(data):
-            if not self._tracees:
-                self._tracees[call.pid] = Tracee(NOBODY, 0, b"/")
             self._apply(call)
         if self._reader.unreadable:
             self.gap = self.gap or "strace wrote a line that could not be read"
 
     def _apply(self, call: Call) -> None:
         tracee = self._tracees.get(call.pid)
-        if tracee is None:  # A child can run before its parent's fork returns.
+        if call.name == syscalls.START:
+            self._tracees[call.pid] = Tracee(VERIFIER if self.command == VERIFIER else NOBODY, 0, b"/")
+            self._started = None
+        elif tracee is None:  # A child can run before its parent's fork returns.
             self._waiting[call.pid].append(call)
         elif call.name == syscalls.EXIT:
             self._tracees.pop(call.pid).ended_cleanly = call.succeeded
@@ -119,6 +114,8 @@ class Tracer:
         traced = int(child[2] or child[1])
         process = Tracee(owner, int(child[1]), parent.directory, parent.program)
         self._tracees[traced] = parent if b"CLONE_THREAD" in call.arguments else process
+        if owner == NOBODY:
+            self._started = process
         for early in self._waiting.pop(traced, ()):
             self._apply(early)
 

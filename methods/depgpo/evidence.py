@@ -60,7 +60,7 @@ class Read:
 
 @dataclass(frozen=True, slots=True)
 class Probe:
-    """An existing path that a command looked up, and that its text names or an earlier command changed."""
+    """An existing path that a command's text names, or a changed one that the command opened or entered."""
 
     command: int
     path: bytes

@@ -40,6 +40,8 @@ class SandboxSettings(Settings):
     """The time for one `RUN` line of a Dockerfile, and for building the Debian root."""
     memory_mb: int = Field(2048, ge=16, le=1_048_576)
     """The memory that one process may allocate, and that all together may hold."""
+    cpus: int = Field(1, ge=1, le=4096)
+    """The cores that a sandbox is placed on. Tracing is cheapest on one. A `RUN` line gets all of them."""
     processes: int = Field(256, ge=8, le=32_768)
     """The most processes and threads at one time."""
     disk_mb: int = Field(1024, ge=1, le=1_048_576)

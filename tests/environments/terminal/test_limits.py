@@ -36,15 +36,14 @@ def test_a_hung_step_is_stopped_and_the_shell_is_kept(tmp_path, hang):
         ("set -e; false", "shell_exited"),
         ("exec true", "shell_exited"),
         ("kill -9 $$", "shell_exited"),
-        ("kill -9 -1; sleep 5", "shell_exited"),
+        ("sleep 9 & kill -9 -1", "completed"),
         ("kill -STOP $$", "timeout"),
-        ("kill -STOP -1; kill -STOP 1; exit", "timeout"),
+        ("kill -STOP 1; kill -9 1; exit", "shell_exited"),
         ("trap '' 64; while :; do :; done", "timeout"),
         ("exec 250>&-; true", "timeout"),
         ("set -n", "timeout"),
         ("yes", "output_limit"),
         ("yes & sleep 0.3", "output_limit"),
-        ("yes & sleep 0 ; sleep 0.3", "output_limit"),
         ("while :; do echo flood; done", "output_limit"),
         ("f() { f | f & }; f; sleep 9", "timeout"),
         ("echo a\0b", "refused"),
@@ -99,7 +98,7 @@ def test_disk_is_limited_and_a_full_one_can_still_be_verified(tmp_path):
 @pytest.mark.parametrize(
     ("step", "setting"),
     [
-        ("for i in {1..12000}; do [ -e /some/missing/file ]; done", "trace_mb"),
+        ("for i in {1..12000}; do true </dev/null; done", "trace_mb"),
         ("seq 100000 | tee a > b", "evidence_mb"),
     ],
 )
@@ -148,7 +147,7 @@ def test_an_episode_leaves_no_process_or_descriptor(tmp_path):
     with episode(tmp_path) as running:
         running.step("setsid nohup sleep 100 &")
         started = set(psutil.Process().children(recursive=True)) - children
-    assert len(started) > 5 and not any(process.is_running() for process in started)
+    assert len(started) > 4 and not any(process.is_running() for process in started)
     assert len(os.listdir("/proc/self/fd")) <= descriptors
 
 
@@ -178,7 +177,7 @@ with episode(Path({str(tmp_path)!r})) as running:
     deadline = time.monotonic() + 20
     while (alive := [process for process in started if _alive(process)]) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert len(started) > 5 and not alive
+    assert len(started) > 4 and not alive
 
 
 def _alive(process):

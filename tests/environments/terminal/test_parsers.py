@@ -52,12 +52,12 @@ def hexed(text):
     return "".join(f"\\x{byte:02x}" for byte in text.encode())
 
 
-TRACE = f"""3 clone(child_stack=NULL, flags=SIGCHLD) = 2 /* 4 in strace's PID NS */
-4 vfork( <unfinished ...>
+TRACE = f"""3 +++ start +++
+3 clone(child_stack=NULL, flags=SIGCHLD) = 4
 5 chdir("{hexed("sub")}") = 0
 5 rename("{hexed("a")}", "{hexed("/b")}" <unfinished ...>
-4 <... vfork resumed>) = 3 /* 5 in strace's PID NS */
-5 <... rename resumed>) = 0
+)    = 0
+4 vfork() = 3 /* 5 in strace's PID NS */
 5 openat(AT_FDCWD<{hexed("/app/sub")}>, "{hexed("c")}", O_RDONLY) = 3<{hexed("/app/sub/c")}>
 5 bind(3<{hexed("socket:[9]")}>, {{sa_family=AF_INET, sin_port=htons(80)}}, 16) = 0
 5 kill(7, 0) = -1 ESRCH (No such process)
@@ -186,15 +186,15 @@ def test_a_damaged_step_file_is_read_or_refused(tmp_path):
 
 def traced(data):
     tracer = Tracer(1 << 20, dict)
-    first, _, rest = data.partition(b"\n")
-    tracer.feed(first + b"\n")
+    start, fork, rest = data.partition(b"= 4\n")
+    tracer.feed(start + fork)
     tracer.adopt_shell(2, b"/app")
     tracer.command = 0
     tracer.feed(rest)
     return tracer
 
 
-def test_a_childs_early_and_interrupted_calls_go_to_its_command():
+def test_a_childs_early_and_broken_calls_go_to_its_command():
     tracer = traced(TRACE)
     activity = tracer.take()
     assert activity.renames == [(b"/app/sub/a", b"/b")] and activity.reads == {(0, b"/app/sub/c")}
@@ -212,6 +212,6 @@ def test_a_trace_reads_the_same_in_any_pieces():
 
 def test_a_damaged_trace_is_at_worst_incomplete():
     rng = random.Random(0)
-    pieces = [b"", b"\n", b'"', b"<", b">", b"\\x", b"\xff", b" = ", b"9" * 5000, b" <unfinished ...>\n"]
+    pieces = [b"", b"\n", b'"', b"<", b">", b"\\x", b"\xff", b" = ", b"9" * 5000, b"+++ "]
     gaps = {traced(mutate(rng, TRACE, pieces)).gap for _ in range(3000)}
     assert gaps == {None, "strace wrote a line that could not be read", "the shell is missing from the trace"}

@@ -114,6 +114,19 @@ def test_the_extended_rules_find_steps_that_prove_necessary(tmp_path):
     assert necessary_steps(task, steps[:2], SandboxSettings(), tmp_path) is None
 
 
+def test_no_write_is_lost_among_many_processes_and_shells(tmp_path):
+    many = "seq 60 | xargs -P 8 -I N sh -c 'echo N | cat > {}N'"
+    steps = [f"(until [ -e go ]; do sleep 0.01; done; {many.format('a')}; touch done) & exit"]
+    steps += [f"touch go; {many.format('b')}; until [ -e done ]; do sleep 0.01; done; sleep 0.1"]
+    evidence = play(tmp_path, steps)[1].evidence
+    expected = {
+        f"/app/{name}{n}".encode(): [(b"%d" % n, owner)]
+        for name, owner in (("a", 0), ("b", 3))
+        for n in range(1, 61)
+    }
+    assert evidence.incomplete is None and expected.items() <= line_owners(evidence).items()
+
+
 def test_the_same_steps_give_the_same_evidence(tmp_path):
     steps = ["find /data -type f", "sort /data/x7/in.csv | uniq > t && mv t out.txt", "", "cat out.txt"]
     first, second = (play(tmp_path, steps)[1].evidence for _ in range(2))
