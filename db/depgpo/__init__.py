@@ -1,0 +1,1 @@
+"""DepGPO's tables, with their writers and readers."""

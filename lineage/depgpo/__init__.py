@@ -1,0 +1,1 @@
+"""What users do with stored trajectories: read, replay and export them."""

@@ -1,0 +1,109 @@
+"""Trajectories in Harbor's Agent Trajectory Interchange Format. It refuses unknown keys, so credit is under
+`extra`."""
+
+import json
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from lineal.db.rounds import get_round
+from lineal.lineage.depgpo.stored import Credited, depgpo_recipe, round_trajectories
+from lineal.methods.errors import InputError
+from lineal.workspace.database import reading
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+def _commands(one: Credited, step: int) -> list[dict[str, Any]]:
+    return [
+        {"index": command.index, "text": command.text, "kind": node.kind, "credit": node.credit}
+        for command, node in zip(one.trajectory.evidence.commands, one.judged.credit.commands, strict=True)
+        if command.step == step
+    ]
+
+
+def _agent_steps(one: Credited) -> Iterator[dict[str, Any]]:
+    """A step's whole prompt is every earlier step's context and completion, and then its own context."""
+    judged, prompt_tokens = one.judged, 0
+    for number, step in enumerate(one.trajectory.steps):
+        prompt_tokens += len(step.turn.context)
+        entry: dict[str, Any] = {"source": "agent", "message": step.reply}
+        result = {"content": _text(step.output) if step.shown is None else step.shown}
+        if step.shell is not None:
+            result["source_call_id"] = call = f"call_{number}"
+            arguments = {"keystrokes": f"{step.shell}\n"}
+            entry["tool_calls"] = [
+                {"tool_call_id": call, "function_name": "bash_command", "arguments": arguments}
+            ]
+        if step.shell is not None or step.shown is not None:
+            entry["observation"] = {"results": [result]}
+        entry["metrics"] = {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": len(step.turn.reply),
+            "completion_token_ids": list(step.turn.reply),
+            "logprobs": list(step.turn.logprobs),
+        }
+        entry["extra"] = {
+            "context_token_ids": list(step.turn.context),
+            "outcome": step.outcome,
+            "commands": _commands(one, number),
+            "credit": judged.credit.step_credits[number],
+            "factor": judged.credit.factors[number],
+            "weight": judged.weights[number],
+            "advantage": judged.advantages[number] if judged.advantages else None,
+        }
+        prompt_tokens += len(step.turn.reply)
+        yield entry
+
+
+def to_atif(one: Credited) -> dict[str, Any]:
+    trajectory, credit, group = one.trajectory, one.judged.credit, one.group
+    steps = [{"source": "user", "message": trajectory.evidence.instruction}, *_agent_steps(one)]
+    return {
+        "schema_version": "ATIF-v1.5",
+        "session_id": f"{one.round.experiment}-{one.id}",
+        "agent": {
+            "name": "lineal",
+            "version": version("lineal"),
+            "model_name": f"{one.round.experiment}@id:{group.checkpoint_id}",
+            "extra": {
+                "settings": depgpo_recipe(one.round).agent.model_dump(),
+                "after_update_id": group.version_id,
+            },
+        },
+        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
+        "extra": {
+            "trajectory_id": one.id,
+            "group_id": group.id,
+            "round": one.round.number,
+            "split": group.split,
+            "task": group.name,
+            "task_sha256": group.sha256,
+            "ending": trajectory.ending,
+            "reward": trajectory.reward,
+            "error": trajectory.error,
+            "fallback": credit.fallback,
+            "edges": [
+                {"from": edge.source, "to": edge.target, "kind": edge.kind, "via": _text(edge.via)}
+                for edge in credit.edges
+            ],
+        },
+    }
+
+
+def export_atif(round_id: int, folder: Path, split: str = "train") -> int:
+    """Writes `ID.json` for each of the round's trajectories in the split, and returns how many there are."""
+    count = 0
+    with reading() as connection:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for one in round_trajectories(connection, get_round(connection, round_id)):
+                if one.group.split == split:
+                    (folder / f"{one.id}.json").write_text(json.dumps(to_atif(one)) + "\n", encoding="utf-8")
+                    count += 1
+        except OSError as error:
+            raise InputError(f"{folder} cannot be written: {error.strerror}.") from None
+    return count

@@ -1,0 +1,102 @@
+"""A stored trajectory with its credit, and the reasons behind that credit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from lineal.db.depgpo import trace_tables as trace
+from lineal.db.depgpo.rounds import groups_with_tasks
+from lineal.db.depgpo.tables import groups, trajectories
+from lineal.db.depgpo.trajectories import Rows, StoredTrajectory, read_derived, read_groups
+from lineal.db.rounds import Round, get_round
+from lineal.methods.depgpo.credit import Credit, assign_credit
+from lineal.methods.depgpo.graph import Edge
+from lineal.methods.depgpo.groups import Judged, Trajectory
+from lineal.methods.errors import InputError
+from lineal.recipes.depgpo import DepGPORecipe
+from lineal.workspace.database import reading
+
+GROUPS_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Credited:
+    id: int
+    round: Round
+    group: Row[Any]
+    """Its row of `groups`, with the task's `name`, `path` and `sha256`."""
+    trajectory: Trajectory
+    judged: Judged
+    """Every figure is the stored one. The lines and contributions behind them are worked out again."""
+    replays: bool
+    """Whether the evidence still gives the stored credit."""
+
+
+def depgpo_recipe(of: Round) -> DepGPORecipe:
+    if not isinstance(of.recipe, DepGPORecipe):
+        raise InputError(f"{of.experiment} is a {of.recipe.method} experiment, which has no trajectories.")
+    return of.recipe
+
+
+def group_of(connection: Connection, trajectory_id: int) -> Row[Any]:
+    if 0 < trajectory_id < 2**63:
+        its = select(trajectories.c.group_id).where(trajectories.c.id == trajectory_id).scalar_subquery()
+        if found := connection.execute(groups_with_tasks().where(groups.c.id == its)).first():
+            return found
+    raise InputError(f"No trajectory has the id {trajectory_id}. The view command_credit lists them.")
+
+
+def sampled_groups(connection: Connection, round_id: int) -> Iterator[Sequence[Row[Any]]]:
+    """A few at a time, so that no caller holds a whole epoch's evidence."""
+    query = groups_with_tasks().where(groups.c.round_id == round_id, groups.c.flat.is_not(None))
+    rows = connection.execute(query.order_by(*groups.c["split", "batch", "draw", "slot"])).all()
+    for start in range(0, len(rows), GROUPS_AT_ONCE):
+        yield rows[start : start + GROUPS_AT_ONCE]
+
+
+def _as_stored(fresh: Credit, stored: StoredTrajectory, rows: Rows) -> Judged:
+    nodes = {key: (kind, credit) for key, kind, credit, *_ in rows[trace.command_nodes]}
+    steps = sorted(rows[trace.step_credits])
+    if (
+        len(nodes) != len(fresh.commands)
+        or len(steps) != len(fresh.factors)
+        or not rows[trace.trajectory_credits]
+    ):
+        raise InputError(f"Rows of trajectory {stored.id}'s credit are missing. `lineal replay` names them.")
+    places = {key: place for place, key in enumerate(stored.command_ids)}
+    credits, factors, weights, advantages = (tuple(step[column] for step in steps) for column in range(2, 6))
+    credit = Credit(
+        tuple(
+            replace(command, kind=nodes[key][0], credit=nodes[key][1])
+            for key, command in zip(stored.command_ids, fresh.commands, strict=True)
+        ),
+        tuple(sorted(Edge(places[a], places[b], kind, via) for _, a, b, kind, via in rows[trace.edges])),
+        credits,
+        factors,
+        rows[trace.trajectory_credits][0][1],
+    )
+    return Judged(credit, weights, None if None in advantages else advantages)
+
+
+def _credited(connection: Connection, of: Round, group: Row[Any], stored: StoredTrajectory) -> Credited:
+    fresh = assign_credit(stored.trajectory.evidence, depgpo_recipe(of).credit)
+    judged = _as_stored(fresh, stored, read_derived(connection, [stored.id]))
+    return Credited(stored.id, of, group, stored.trajectory, judged, replays=judged.credit == fresh)
+
+
+def load_trajectory(trajectory_id: int) -> Credited:
+    with reading() as connection:
+        group = group_of(connection, trajectory_id)
+        [stored] = [one for one in read_groups(connection, [group.id])[group.id] if one.id == trajectory_id]
+        return _credited(connection, get_round(connection, group.round_id), group, stored)
+
+
+def round_trajectories(connection: Connection, of: Round) -> Iterator[Credited]:
+    """Those of training and of evaluation; `group.split` tells them apart."""
+    for some in sampled_groups(connection, of.id):
+        found = read_groups(connection, [group.id for group in some])
+        yield from (
+            _credited(connection, of, group, one) for group in some for one in found.get(group.id, ())
+        )

@@ -1,0 +1,1 @@
+"""The Prefect tasks of a warm start and of an epoch."""

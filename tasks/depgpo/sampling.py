@@ -1,0 +1,147 @@
+"""One shard of rollouts: sample groups in sandboxes, verify, assign credit, and store it all at once."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from sqlalchemy import Connection, Row
+
+from lineal.db.depgpo.rounds import Draw, count_errors, drawn_groups
+from lineal.db.depgpo.trajectories import as_stored, store_groups
+from lineal.db.locks import Claim
+from lineal.environments.terminal.episode import Episode
+from lineal.environments.terminal.results import StepResult, Verdict
+from lineal.methods.depgpo.agent import Printed
+from lineal.methods.depgpo.groups import Split, Step, Trajectory, judge_group
+from lineal.methods.errors import Outage
+from lineal.methods.hashing import derive_seed
+from lineal.models.policy.rollouts import Exchange, Rollout, Sampler
+from lineal.recipes.depgpo import DepGPORecipe
+from lineal.tasks.depgpo.policies import sampling_policy
+from lineal.tasks.depgpo.task_sets import pinned_task, recipe_of, sandbox_cache
+from lineal.tasks.rounds import commit_shard, load_round, round_task
+from lineal.workspace.database import reading
+
+_NOTICES = {
+    "timeout": "stopped at the time limit",
+    "output_limit": "stopped for printing too much",
+    "memory_limit": "stopped at the memory limit",
+    "shell_exited": "the shell ended; the next command gets a new one",
+    "refused": "not run",
+}
+
+
+class SandboxTerminal:
+    """An episode that starts with its first step, and is closed as soon as it is verified."""
+
+    def __init__(self, episode: Episode) -> None:
+        self.results: list[StepResult] = []
+        self.verdict: Verdict | None = None
+        self._episode, self._stack, self._started = episode, ExitStack(), False
+
+    def _live(self) -> Episode:
+        if not self._started:
+            self._stack.enter_context(self._episode)
+            self._started = True
+        return self._episode
+
+    def step(self, shell: str) -> Printed:
+        self.results.append(result := self._live().step(shell))
+        return Printed(
+            result.output.decode(errors="replace"), result.exit_status, _NOTICES.get(result.ending)
+        )
+
+    def finish(self) -> None:
+        self.verdict = self._live().verify()
+        self.close()
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _step(exchange: Exchange, result: StepResult) -> Step:
+    action = exchange.action
+    outcome = result.ending if action.shell else "done" if action.done else "malformed"
+    status = result.exit_status if action.shell else None
+    return Step(exchange.turn, exchange.reply, action.shell, result.output, status, outcome, exchange.shown)
+
+
+def _trajectory(rollout: Rollout) -> Trajectory:
+    terminal = rollout.terminal
+    assert isinstance(terminal, SandboxTerminal) and terminal.verdict and rollout.ending
+    steps, verdict = tuple(map(_step, rollout.exchanges, terminal.results)), terminal.verdict
+    verified = (verdict.reward, verdict.error, verdict.output, verdict.evidence)
+    return as_stored(Trajectory(rollout.seed, steps, rollout.ending, *verified))
+
+
+def group_size(recipe: DepGPORecipe, split: Split) -> int:
+    return recipe.rollouts.group_size if split == "train" else recipe.evaluation.samples
+
+
+def groups_per_shard(recipe: DepGPORecipe, split: Split) -> int:
+    return max(1, recipe.rollouts.shard_size // group_size(recipe, split))
+
+
+def _sampler(claim: Claim, recipe: DepGPORecipe, group: Row[Any]) -> Sampler:
+    torch.set_num_threads(recipe.threads)
+    decoder = sampling_policy(claim, group.checkpoint_id, group.version_id, recipe.rollouts.precision)
+    settings, temperature = recipe.agent, recipe.rollouts.temperature
+    if group.split != "train":
+        settings = settings.model_copy(
+            update={"max_steps": recipe.evaluation.max_steps or settings.max_steps}
+        )
+        temperature = recipe.evaluation.temperature
+    return Sampler(decoder, recipe.load_agent(), settings, temperature, recipe.rollouts.shard_size)
+
+
+def _roll_out(claim: Claim, recipe: DepGPORecipe, groups: Sequence[Row[Any]]) -> dict[int, list[Trajectory]]:
+    # Every checkpoint is evaluated with the same random numbers, which sharpens paired comparisons.
+    seed = load_round(claim).seed if groups[0].split == "train" else recipe.seed
+    rollouts: dict[int, list[Rollout]] = {group.id: [] for group in groups}
+    with ExitStack() as stack:
+        for group in groups:
+            task, place = pinned_task(group), (group.draw, group.slot) if group.split == "train" else ()
+            for sample in range(group_size(recipe, group.split)):
+                terminal = SandboxTerminal(Episode(task, recipe.sandbox, sandbox_cache()))
+                stack.callback(terminal.close)
+                own_seed = derive_seed(seed, group.sha256, group.batch, place, sample)
+                rollouts[group.id].append(Rollout(task.instruction, own_seed, terminal))
+        pool = ThreadPoolExecutor(recipe.rollouts.commands_at_once)
+        stack.callback(pool.shutdown, cancel_futures=True)
+        _sampler(claim, recipe, groups[0]).roll_out(
+            [one for group in rollouts.values() for one in group], pool
+        )
+    return {group_id: list(map(_trajectory, group)) for group_id, group in rollouts.items()}
+
+
+def _keep_to_budget(
+    connection: Connection, claim: Claim, split: Split, errors: list[str], allowed: float
+) -> None:
+    """Raising here stores nothing of the shard, so a broken verifier is asked again once it is mended."""
+    if errors and (count := count_errors(connection, claim.round_id, split)) > allowed:
+        raise Outage(
+            f"{count} {split} trajectories ended in errors, more than rollouts.error_budget allows. "
+            f"The last: {errors[-1]} Mend the cause, or raise the budget."
+        )
+
+
+@round_task
+def sample_groups(claim: Claim, number: int, draw: Draw, planned_groups: int) -> None:
+    """`planned_groups` is the size of the whole epoch or evaluation, to which the error budget refers."""
+    recipe = recipe_of(claim)
+    size, rule = groups_per_shard(recipe, draw.split), recipe.load_advantage_rule()
+    with reading() as connection:
+        groups = drawn_groups(connection, claim.round_id, draw)[number * size :][:size]
+    sampled = _roll_out(claim, recipe, groups)
+    place = draw.draw if draw.split == "train" else None
+    judged = {
+        key: judge_group(group, place, recipe.credit, recipe.algorithm, rule)
+        for key, group in sampled.items()
+    }
+    errors = [one.error for group in sampled.values() for one in group if one.error]
+    allowed = recipe.rollouts.error_budget * planned_groups * group_size(recipe, draw.split)
+    with commit_shard(claim, draw.stage, number) as connection:
+        store_groups(connection, sampled, judged)
+        _keep_to_budget(connection, claim, draw.split, errors, allowed)

@@ -1,0 +1,131 @@
+"""Round 0: stores the demonstrations, then fine-tunes on the stored ones."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from psycopg.types.json import Jsonb
+from sqlalchemy import Row
+
+from lineal.db.bulk import copy_rows, storable
+from lineal.db.depgpo.rounds import demonstrations_hash, given_tasks, kept_demonstrations
+from lineal.db.depgpo.tables import demonstrations
+from lineal.db.locks import Claim
+from lineal.db.metrics import record_metrics
+from lineal.db.sources import register_source
+from lineal.environments.terminal.demonstration_files import Record, demonstration_files, read_demonstrations
+from lineal.environments.terminal.generator import splits
+from lineal.methods.depgpo.agent import Agent, Message
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, derive_seed, file_hash
+from lineal.models.decoders import pin_decoder
+from lineal.models.distributed import is_main_process, run_in_processes
+from lineal.models.policy.warm_start import WarmStart, warm_start
+from lineal.recipes.depgpo import DepGPORecipe
+from lineal.tasks.depgpo.task_sets import recipe_of
+from lineal.tasks.rounds import commit_shard, done_shards, load_round, round_task
+from lineal.tasks.training_runs import TrainingRun
+from lineal.workspace.database import reading
+
+log = logging.getLogger(__name__)
+
+_RUN = "warm-start"
+
+
+class DemonstrationSource(NamedTuple):
+    identity: str
+    origin: Path | str
+    records: Sequence[Record]
+
+
+def demonstration_sources(recipe: DepGPORecipe) -> Iterator[DemonstrationSource]:
+    agent = recipe.load_agent()
+    if generated := list(splits.demonstrations(recipe.generator, agent)):
+        records = [Record(*named) for named in generated]
+        yield DemonstrationSource(content_hash(generated), "generated demonstrations", records)
+    for path in demonstration_files(recipe.warm_start.files):
+        yield DemonstrationSource(file_hash(path), path, read_demonstrations(path, agent))
+
+
+def _barred_instructions(given: Sequence[Row[Any]]) -> dict[str, str]:
+    """Of held-out and excluded tasks. One that a usable training task shares gives nothing away."""
+    allowed = {"", *(row.instruction for row in given if row.split == "train" and row.state == "usable")}
+    barred = {row.instruction: "held_out" for row in given if row.split != "train"}
+    barred |= {row.instruction: "excluded" for row in given if row.state == "excluded"}
+    return {instruction: state for instruction, state in barred.items() if instruction not in allowed}
+
+
+def _state(messages: Sequence[Message], barred: dict[str, str]) -> str:
+    task = next(message["content"] for message in messages if message["role"] == "user")
+    return next((state for instruction, state in barred.items() if instruction in task), "kept")
+
+
+def _warn_of_faults(source: DemonstrationSource, agent: Agent) -> None:
+    if skipped := [record for record in source.records if record.problem]:
+        first = skipped[0]
+        log.warning(
+            "%s: %d records skipped, such as %s: %s", source.origin, len(skipped), first.place, first.problem
+        )
+    replies = [
+        one["content"] for record in source.records for one in record.messages if one["role"] == "assistant"
+    ]
+    if malformed := sum(agent.read(reply).malformed for reply in replies):
+        log.warning(
+            "%s: %d of %d replies do not follow agent.format.", source.origin, malformed, len(replies)
+        )
+
+
+@round_task
+def store_demonstrations(claim: Claim) -> None:
+    if done_shards(claim, "demonstrations"):
+        return
+    recipe, rows = recipe_of(claim), []
+    with commit_shard(claim, "demonstrations") as connection:
+        barred = _barred_instructions(given_tasks(connection, claim.round_id))
+        for source in demonstration_sources(recipe):
+            _warn_of_faults(source, recipe.load_agent())
+            source_id = register_source(connection, "demonstrations", source.identity, source.origin)
+            for record in (record for record in source.records if record.messages):
+                messages = [
+                    {**message, "content": storable(message["content"])} for message in record.messages
+                ]
+                state = "excluded" if source.identity in recipe.exclude.sources else _state(messages, barred)
+                rows.append((claim.round_id, len(rows), source_id, record.place, Jsonb(messages), state))
+        kept = sum(row[-1] == "kept" for row in rows)
+        if rows and not kept:
+            raise InputError("Every demonstration is excluded or shows a held-out task. Give others.")
+        if kept < len(rows):
+            log.warning(
+                "%d demonstrations are left out: they are excluded, or show a held-out task.",
+                len(rows) - kept,
+            )
+        copy_rows(connection, demonstrations, demonstrations.c.keys()[1:], rows)
+        record_metrics(connection, claim.round_id, {"demonstrations": kept})
+
+
+@round_task
+def fine_tune(claim: Claim) -> tuple[int, str]:
+    """Returns the checkpoint's id, and the hash of what it was trained on."""
+    recipe, made = recipe_of(claim), TrainingRun(claim, _RUN, None).checkpoint_id
+    if made is None:
+        torch.set_num_threads(recipe.threads)
+        made = run_in_processes(recipe.warm_start.training.processes, _train, claim)
+    assert made is not None
+    with reading() as connection:
+        return made, demonstrations_hash(connection, claim.round_id)
+
+
+def _train(claim: Claim) -> int | None:
+    """Runs in every training process. The main one stores the checkpoint."""
+    recipe, run = recipe_of(claim), TrainingRun(claim, _RUN, None)
+    with reading() as connection:
+        conversations = kept_demonstrations(connection, claim.round_id)
+    training, seed = recipe.warm_start.training, derive_seed(load_round(claim).seed, "warm start")
+    plan = WarmStart(pin_decoder(recipe.decoder), training, recipe.lora, recipe.agent.context_tokens, seed)
+    with tempfile.TemporaryDirectory(prefix="lineal-policy-") as folder:
+        with run.hooks(training.total_steps(len(conversations)) if conversations else 0) as hooks:
+            warm_start(plan, conversations, Path(folder), hooks)
+        return run.finish(Path(folder), "Policy-0") if is_main_process() else None
