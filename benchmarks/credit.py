@@ -31,7 +31,8 @@ def trajectory(distinct_lines: int) -> Evidence:
             files[path] = [b"row %d" % rng.randrange(distinct_lines) for _ in range(LINES)]
         elif index % 2:
             for _ in range(10):
-                files[path][rng.randrange(LINES)] = b"edited by %d" % index
+                place = rng.randrange(len(files[path]))
+                files[path][place : place + rng.randrange(3)] = [b"edited by %d" % index] * rng.randrange(3)
         else:
             output = b"\n".join([*inputs, *files[path][:100]])
         if not output:

@@ -1,6 +1,5 @@
 """`lineal tasks`: checks terminal tasks, and builds their files ahead of a run. It needs no server."""
 
-import os
 from pathlib import Path
 
 import click
@@ -36,10 +35,11 @@ def read_settings(pairs: tuple[str, ...]) -> tuple[CreditSettings, SandboxSettin
 def sandbox_cache() -> Path:
     """The workspace's folder of layers. Raises `InputError` where the sandbox's programs are missing."""
     from lineal.environments.terminal.doctor import missing_prerequisites
+    from lineal.workspace.settings import current_workspace
 
     if problems := missing_prerequisites():
         raise InputError(" ".join(problems))
-    return Path(os.environ.get("LINEAL_HOME") or ".lineal").expanduser().absolute() / "sandbox"
+    return current_workspace().folder("sandbox")
 
 
 @click.group()

@@ -23,6 +23,7 @@ PACKAGES = {
     "unshare": "util-linux",
     "nsenter": "util-linux",
     "taskset": "util-linux",
+    "setpriv": "util-linux",
     "mount": "mount",
     "tar": "tar",
 }

@@ -13,7 +13,6 @@ from lineal.environments.terminal.sandbox import Sandbox
 from lineal.environments.terminal.shell import Shell
 from lineal.environments.terminal.task import Task
 from lineal.environments.terminal.tracer import VERIFIER, Tracer
-from lineal.environments.terminal.tree import Tree
 from lineal.environments.terminal.verifier import run_verifier
 from lineal.methods.depgpo.evidence import Command, Evidence
 from lineal.methods.depgpo.settings import SandboxSettings
@@ -54,15 +53,17 @@ class Episode:
 
     def __enter__(self) -> Self:
         image = build_image(self.task, self.settings, self._cache_dir, self._with_solution)
+        self._verifier_path = verifier_path(image, self._environment["PATH"])
         self._tracer = Tracer(self.settings.trace_mb << 20, lambda: self._sandbox.processes.listening_ports())
         self._tracer.gap = None if self._traced else "the episode was not traced"
         with ExitStack() as stack:
             sandbox = stack.enter_context(
                 Sandbox(image, self.settings, self._tracer.feed if self._traced else None)
             )
-            pristine = Tree([bytes(image.store / layer) for layer in image.layers])
             self._sandbox = sandbox
-            self._recorder = Recorder(self._tracer, pristine, sandbox.files, sandbox.processes, self.settings)
+            self._recorder = Recorder(
+                self._tracer, image.files(), sandbox.files, sandbox.processes, self.settings
+            )
             self._shell = Shell(sandbox, self.task.dockerfile.directory, self._environment)
             if failure := self._start_shell():
                 raise Outage(
@@ -134,8 +135,7 @@ class Episode:
         if self._commands:  # Background processes may have gone on since the last step.
             self._recorder.record(self._commands[-1], self._shell.pid)
         self._tracer.command = VERIFIER
-        environment = {**self._environment, "PATH": verifier_path(self._environment["PATH"])}
-        return run_verifier(self._sandbox, self.task, environment)
+        return run_verifier(self._sandbox, self.task, {**self._environment, "PATH": self._verifier_path})
 
     def _evidence(self) -> Evidence:
         if self._death:  # The command that it died in is not on record.

@@ -16,7 +16,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lineal.environments.terminal.syscalls import START, strace_options
+from lineal.environments.terminal.tree import Tree
 from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.errors import InputError
 
 HOST_PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 UNPRIVILEGED = 65533
@@ -25,6 +27,8 @@ ROOT = "/sandbox"
 """Where the supervisor sees the sandbox's files."""
 VERIFIER = "/verifier"
 """Where it keeps the verifier's private `tests` and `logs`."""
+TOOLS = "/opt/verifier"
+"""Where the verifier's own programs are installed. Only a build may write there."""
 LIBRARY_INDEX = "/etc/ld.so.cache"
 """Without it each program starts with dozens of failed lookups, all of which are traced."""
 TOP_LINKS = ("bin", "sbin", "lib", "lib32", "lib64")
@@ -48,6 +52,9 @@ class Image:
     store: Path
     layers: tuple[str, ...]
     borrowed: tuple[str, ...] = ()
+
+    def files(self) -> Tree:
+        return Tree([bytes(self.store / layer) for layer in self.layers])
 
 
 def sandbox_user() -> int:
@@ -88,13 +95,23 @@ def launcher(
         mkdir /tmp/u /tmp/w /tmp/root
         mount -nct overlay -o userxattr,lowerdir={":".join(image.layers)},{changes} lineal /tmp/root
         cd /
-        {quote(*_assembly(image, settings, network))} bash --norc -s <&{control} >&{control} &
+        {quote(*_assembly(image, settings, bool(build), network))} bash --norc -s <&{control} >&{control} &
         exec {control}>&-
         read -r"""
-    return [*UNSHARE, "bash", "--norc", "-c", script]
+    # Changing the user in Popen would make it copy this process, which holds a model.
+    drop = ["setpriv", f"--reuid={UNPRIVILEGED}", f"--regid={UNPRIVILEGED}", "--clear-groups"]
+    return [*(drop if os.geteuid() == 0 else ()), *UNSHARE, "bash", "--norc", "-c", script]
 
 
-def _assembly(image: Image, settings: SandboxSettings, network: bool) -> list[str]:
+def _assembly(image: Image, settings: SandboxSettings, building: bool, network: bool) -> list[str]:
+    for name in (
+        b"/logs",
+        TOOLS.encode(),
+    ):  # These are mounted from outside, where a link would lead to the host.
+        if image.files().resolve(name, follow=True) != name:
+            raise InputError(
+                f"The task makes {name.decode()} a link, but the sandbox needs a directory there."
+            )
     options = f"""
         --unshare-ipc --unshare-uts --unshare-cgroup-try --hostname sandbox --new-session
         --ro-bind /usr /usr --ro-bind-try {LIBRARY_INDEX} {LIBRARY_INDEX} --bind /proc /proc --dir /tmp
@@ -108,6 +125,8 @@ def _assembly(image: Image, settings: SandboxSettings, network: bool) -> list[st
     for path in (f"{ROOT}/dev/shm", f"{ROOT}/tests", f"{ROOT}/logs/verifier"):
         options += ["--size", str(min(settings.disk_mb, 64) << 20), "--tmpfs", path]
     options += ["--remount-ro", f"{ROOT}/dev", "--remount-ro", f"{ROOT}/tests"]
+    if not building:
+        options += ["--ro-bind-try", f"/tmp/root{TOOLS}", ROOT + TOOLS]
     for path in (*image.borrowed, *(("/etc/resolv.conf", "/etc/hosts") if network else ())):
         options += ["--ro-bind-try", path, ROOT + path]
     return ["bwrap", *options, *(() if network else ("--unshare-net",))]

@@ -9,9 +9,9 @@ import shlex
 from importlib.resources import files
 
 from lineal.environments.terminal.dockerfile import PATH, Copy, Run
+from lineal.environments.terminal.launch import TOOLS, Image
 from lineal.environments.terminal.task import Task
 
-TOOLS = "/opt/verifier"
 STAND_INS = ("apt", "apt-get", "curl", "pip", "pip3", "pytest", "uv", "uvx")
 REQUIREMENT = re.compile(r"[A-Za-z][\w.-]*(?:\[[\w,-]+\])?(?:[<>=!~]=?[\w.*,<>=!~+-]+)?")
 PYTHON_INSTALL = re.compile(r"\b(?:pip3? install|uv add) ([^\n;&|#]*)")
@@ -32,8 +32,11 @@ TAKES_VALUE = {
 }
 
 
-def verifier_path(path: str) -> str:
-    return f"{TOOLS}/bin:{path}"
+def verifier_path(image: Image, path: str) -> str:
+    """What the policy cannot change comes first, so that it cannot put its own programs in their place."""
+    if image.borrowed:
+        return f"/usr/bin:/usr/sbin:{path}"
+    return f"{TOOLS}/bin:{path}" if image.files().find(TOOLS.encode()) else path
 
 
 def requirements(script: str) -> tuple[list[str], list[str]]:

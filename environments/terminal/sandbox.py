@@ -107,7 +107,6 @@ class Sandbox:
 
     def _start(self, image: launch.Image, build: str | None, network: bool) -> None:
         argv = launch.launcher(image, self.settings, self._their_control, build, network)
-        user = launch.UNPRIVILEGED if os.geteuid() == 0 else None
         cores = self._stack.enter_context(reserved_cores(None if build else self.settings.cpus))
         self._launcher = subprocess.Popen(
             ["taskset", "--cpu-list", ",".join(map(str, cores)), *argv],
@@ -120,9 +119,6 @@ class Sandbox:
             stdout=subprocess.DEVNULL,
             stderr=self._their_log,
             pass_fds=self._inherited,
-            user=user,
-            group=user,
-            extra_groups=[] if user else None,
             start_new_session=True,
         )
         self._stack.callback(self._stop)

@@ -8,10 +8,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import networkx as nx
-
 from lineal.methods.depgpo.evidence import Evidence
-from lineal.methods.depgpo.graph import Edge, dependency_graph, find_edges
+from lineal.methods.depgpo.graph import Edge, dependency_graph, distances, find_edges
 from lineal.methods.depgpo.ownership import History, Marker, with_parents
 from lineal.methods.depgpo.settings import CreditSettings
 from lineal.methods.depgpo.weights import step_factors
@@ -81,10 +79,12 @@ def assign_credit(evidence: Evidence, settings: CreditSettings | None = None) ->
     writes = _write_credits(evidence, history, edges, settings)
     graph = dependency_graph(len(evidence.commands), edges)
     relevant = {index: write.credit for index, write in writes.items() if write.credit}
-    commands = tuple(
-        writes.get(command.index) or _read_credit(command.index, graph, relevant, settings)
-        for command in evidence.commands
-    )
+    readers = [command.index for command in evidence.commands if command.index not in writes]
+    reads = {
+        index: _read_credit(index, reached if settings.read_credit else {}, relevant, settings.beta)
+        for index, reached in zip(readers, distances(graph, readers), strict=True)
+    }
+    commands = tuple(writes.get(command.index) or reads[command.index] for command in evidence.commands)
     by_step: defaultdict[int, list[float]] = defaultdict(list)
     for command, result in zip(evidence.commands, commands, strict=True):
         by_step[command.step].append(result.credit)
@@ -184,21 +184,17 @@ def _relay(history: History, command: int, reaching: dict[int, int | None], exte
     """Something that `command` wrote reaches E, so what it read elsewhere, and left standing, does too."""
     written = {change.path for change in history.changes.get(command, ())}
     readings = history.readings.get(command, []) + (history.surroundings.get(command, []) if extended else [])
-    for path, ids in readings:
+    for path, ids, _ in readings:
         if written != {path}:
             fresh = set(ids).difference(reaching) - history.overwritten.get(command, set())
             reaching.update({line: command for line in fresh if history.owners[line] < command})
 
 
 def _read_credit(
-    command: int, graph: "nx.DiGraph[int]", relevant: dict[int, float], settings: CreditSettings
+    command: int, reached: dict[int, int], relevant: dict[int, float], beta: float
 ) -> CommandCredit:
-    if not settings.read_credit:
-        return CommandCredit(command, "read", 0.0)
-    distances = nx.single_source_shortest_path_length(graph, command)
     parts = tuple(
-        Contribution(write, distance, settings.beta**distance * relevant[write])
-        for write, distance in sorted(distances.items())
-        if write in relevant
+        Contribution(write, reached[write], beta ** reached[write] * relevant[write])
+        for write in sorted(reached.keys() & relevant.keys())
     )
     return CommandCredit(command, "read", math.fsum(part.credit for part in parts), contributions=parts)

@@ -1,7 +1,11 @@
 """Which lines of a file survive a change. difflib is slow on repetitive files, and not minimal."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from math import isqrt
 
+Run = tuple[int, int, int]
+"""Equal lines: where they start in the old file and in the new, and how many they are."""
+MOST_EDITS = 300
 EXACT_CELLS = 1 << 27
 """The largest table, in bits, of an exact comparison. A larger change is compared in halves."""
 
@@ -12,39 +16,45 @@ def split_lines(content: bytes) -> list[bytes]:
     return lines if lines[-1] else lines[:-1]
 
 
-def common_ends(old: Sequence[bytes], new: Sequence[bytes]) -> tuple[int, int]:
-    """How many lines the two share at the start, and how many more at the end."""
-    most = min(len(old), len(new))
-    head = _common_start(old, new, most)
-    return head, _common_start(old[::-1], new[::-1], most - head)
-
-
-def _common_start(old: Sequence[bytes], new: Sequence[bytes], most: int) -> int:
-    low, high = 0, most
-    while low < high:  # Bisection lets slices do the comparing.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if old[low:middle] == new[low:middle] else (low, middle - 1)
-    return low
-
-
-def kept_lines(old: Sequence[bytes], new: Sequence[bytes]) -> dict[int, int]:
-    """A longest common subsequence, as each kept line's place in `old` by its place in `new`."""
+def kept_runs(old: list[bytes], new: list[bytes]) -> list[Run]:
+    """A longest common subsequence, in order."""
+    if new[: len(old)] == old or old[: len(new)] == new:
+        return [(0, 0, min(len(old), len(new)))]
+    if (runs := _few_edits(old, new)) is not None:
+        return runs
     shared = set(old).intersection(new)
     left = [place for place, line in enumerate(old) if line in shared]
     right = [place for place, line in enumerate(new) if line in shared]
-    pairs = _pairs([old[place] for place in left], [new[place] for place in right])
-    return {right[j]: left[i] for i, j in pairs}
+    runs = _runs([old[place] for place in left], [new[place] for place in right])
+    return [(left[i + step], right[j + step], 1) for i, j, length in runs for step in range(length)]
 
 
-def _pairs(old: list[bytes], new: list[bytes]) -> Iterator[tuple[int, int]]:
-    if old == new:
-        yield from ((i, i) for i in range(len(old)))
-    elif len(old) * max(len(old), len(new)) <= EXACT_CELLS:
-        yield from _exact_pairs(old, new)
-    else:
-        i, j = _middle(old, new)
-        yield from _pairs(old[:i], new[:j])
-        yield from ((i + a, j + b) for a, b in _pairs(old[i:], new[j:]))
+def _runs(old: list[bytes], new: list[bytes]) -> list[Run]:
+    if (runs := _few_edits(old, new)) is not None:
+        return runs
+    if len(old) * max(len(old), len(new)) <= EXACT_CELLS:
+        return [(i, j, 1) for i, j in _exact_pairs(old, new)][::-1]
+    i, j = _middle(old, new)
+    return _runs(old[:i], new[:j]) + [(i + a, j + b, length) for a, b, length in _runs(old[i:], new[j:])]
+
+
+def _few_edits(old: list[bytes], new: list[bytes]) -> list[Run] | None:
+    """Myers's search, or None once the table would be quicker. Diagonal k holds the pairs with i - j = k."""
+    furthest: dict[int, tuple[int, tuple[Run, ...]]] = {1: (0, ())}
+    for edits in range(min(isqrt(2 * (len(old) + len(new))), MOST_EDITS) + 1):
+        for k in range(-edits, edits + 1, 2):
+            adding = k == -edits or (k != edits and furthest[k - 1][0] < furthest[k + 1][0])
+            start, runs = furthest[k + 1] if adding else furthest[k - 1]
+            i = start = start + (not adding)
+            end = min(len(old), len(new) + k)
+            while i < end and old[i] == new[i - k]:
+                i += 1
+            if i > start:
+                runs = (*runs, (start, start - k, i - start))
+            if i >= len(old) and i - k >= len(new):
+                return list(runs)
+            furthest[k] = (i, runs)
+    return None
 
 
 def _middle(old: list[bytes], new: list[bytes]) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Literal
 
 import networkx as nx
@@ -44,12 +44,24 @@ def dependency_graph(commands: int, edges: tuple[Edge, ...]) -> "nx.DiGraph[int]
     return graph
 
 
+def distances(graph: "nx.DiGraph[int]", sources: list[int]) -> Iterator[dict[int, int]]:
+    """The shortest distances from each source in turn. Sets are quicker here than networkx's search."""
+    successors = {node: set(graph.successors(node)) for node in graph}
+    for source in sources:
+        found: dict[int, int] = {}
+        frontier, distance = successors[source], 1
+        while frontier:
+            found.update(dict.fromkeys(frontier, distance))
+            frontier = set(chain.from_iterable(map(successors.__getitem__, frontier))).difference(found)
+            distance += 1
+        yield found
+
+
 def _file_links(history: History, extended: bool) -> Iterator[Link]:
     for readings in (history.readings, history.surroundings) if extended else (history.readings,):
         for reader, files in readings.items():
-            for path, ids in files:
-                for writer in set(map(history.owners.__getitem__, ids)):
-                    yield writer, reader, "file", path
+            for path, _, writers in files:
+                yield from ((writer, reader, "file", path) for writer in writers)
 
 
 def _directory_links(evidence: Evidence) -> Iterator[Link]:

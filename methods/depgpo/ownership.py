@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from lineal.methods.depgpo.diff import common_ends, kept_lines, split_lines
+from lineal.methods.depgpo.diff import kept_runs, split_lines
 from lineal.methods.depgpo.evidence import INITIAL, Evidence, FileVersion, Read
 
 Marker = Literal["created", "deleted", "content", "mode", "removed_lines"]
@@ -32,6 +32,7 @@ class File:
     texts: list[bytes] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     markers: dict[int, tuple[Marker, frozenset[bytes]]] = field(default_factory=dict)
+    readings: dict[tuple[int, int | None], "Reading"] = field(default_factory=dict)
 
 
 class Reading(NamedTuple):
@@ -39,6 +40,7 @@ class Reading(NamedTuple):
 
     path: bytes
     ids: list[int]
+    writers: set[int]
 
 
 class History:
@@ -64,18 +66,25 @@ class History:
             self._look_around(during, probed | {row.path for row in versions if row.command == during})
             self._replay(reads, sorted(versions, key=lambda version: version.path))
 
+    def _reading(self, path: bytes, ids: list[int]) -> Reading:
+        return Reading(path, ids, set(map(self.owners.__getitem__, ids)))
+
     def _look_around(self, command: int, paths: set[bytes]) -> None:
         for path in sorted({parent for touched in paths for parent in with_parents(touched)}):
             file = self.files.get(path)
             if file and file.markers and file.version.kind != "absent":
-                self.surroundings[command].append(Reading(path, list(file.markers)))
+                self.surroundings[command].append(self._reading(path, list(file.markers)))
 
     def _replay(self, reads: list[Read], versions: list[FileVersion]) -> None:
         moves = [Read(row.command, row.during, row.renamed_from) for row in versions if row.renamed_from]
         for read in reads + moves:
             if file := self.files.get(read.path):
-                ids = file.ids[read.start : read.stop] + list(file.markers)
-                self.readings[read.command].append(Reading(read.path, ids))
+                lines = (read.start, read.stop)
+                if lines not in file.readings:
+                    file.readings[lines] = self._reading(
+                        read.path, file.ids[slice(*lines)] + list(file.markers)
+                    )
+                self.readings[read.command].append(file.readings[lines])
         sources = {move.path for move in moves}
         for version in versions:
             if version.renamed_from or (version.path in sources and version.kind == "absent"):
@@ -109,17 +118,16 @@ class History:
     @staticmethod
     def _carry_lines(old: File, new: File) -> tuple[list[int], list[int]]:
         """Gives surviving lines their ids. Returns the places of the new lines, and of those now gone."""
-        head, tail = common_ends(old.texts, new.texts)
-        old_end, new_end = len(old.texts) - tail, len(new.texts) - tail
-        kept = kept_lines(old.texts[head:old_end], new.texts[head:new_end])
-        new.ids = old.ids[:head] + [-1] * (new_end - head) + old.ids[old_end:]
-        for place, source in kept.items():
-            new.ids[head + place] = old.ids[head + source]
-        sources = set(kept.values())
-        return (
-            [place for place in range(head, new_end) if place - head not in kept],
-            [place for place in range(head, old_end) if place - head not in sources],
-        )
+        new.ids = [-1] * len(new.texts)
+        added: list[int] = []
+        removed: list[int] = []
+        old_end = new_end = 0
+        for i, j, length in [*kept_runs(old.texts, new.texts), (len(old.texts), len(new.texts), 0)]:
+            new.ids[j : j + length] = old.ids[i : i + length]
+            added += range(new_end, j)
+            removed += range(old_end, i)
+            old_end, new_end = i + length, j + length
+        return added, removed
 
 
 def with_parents(path: bytes) -> list[bytes]:

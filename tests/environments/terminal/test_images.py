@@ -87,6 +87,12 @@ def test_a_failed_build_names_its_line_and_leaves_nothing(tmp_path, line, messag
     assert len([path for path in tmp_path.glob("cache/*/*") if path.is_dir()]) == 1
 
 
+def test_a_task_cannot_bring_in_a_folder_of_the_host_through_a_link(tmp_path):
+    dockerfile = f"FROM debian\nRUN ln -s {tmp_path} /opt/verifier"
+    with pytest.raises(InputError, match="/opt/verifier a link"):
+        play(tmp_path, [], READS_OUT, "Go.", {"environment/Dockerfile": dockerfile})
+
+
 def test_an_exported_image_is_a_root_and_destroying_it_harms_no_other_episode(tmp_path):
     programs = [shutil.which(name) for name in ("bash", "cat", "rm")]
     libraries = re.findall(
@@ -133,7 +139,7 @@ COPY stand-in /opt/verifier/bin/
 COPY checker.py /opt/verifier/python/
 RUN cd /opt/verifier/bin && chmod +x * && for name in apt-get curl uv uvx; do ln -s stand-in $name; done
 WORKDIR /app"""
-    verifier = """set -e; apt-get update; apt-get install -y curl
+    verifier = """set -e; PATH=/opt/verifier/bin:$PATH; apt-get update; apt-get install -y curl
 curl -LsSf https://astral.sh/uv/install.sh | sh; source $HOME/.local/bin/env
 uv venv -p 3.13 .tests; uv pip install checker; uv run python3 -m checker
 uvx -p 3.13 -w checker python3 -m checker
@@ -144,7 +150,8 @@ source .tests/bin/activate; python3 -m checker > /logs/verifier/reward.txt"""
         "environment/stand-in": stand_in,
         "environment/checker.py": "print(1)",
     }
-    verdict = play(tmp_path, [], verifier, "Go.", context, root="host")[1]
+    tamper = "echo 'print(0)' > /opt/verifier/python/checker.py; mv /opt /tmp"
+    verdict = play(tmp_path, [tamper], verifier, "Go.", context, root="host")[1]
     assert (verdict.reward, verdict.output) == (1, b"1\n1\n")
 
 

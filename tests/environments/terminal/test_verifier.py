@@ -16,6 +16,7 @@ TXT, JSON = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
         f"while :; do echo 1 > {JSON}; sleep 0.01; done &",
         f"while :; do for p in /proc/[0-9]*; do echo 1 > $p/root{JSON}; done; sleep 0.01; done 2>/dev/null &",
         f"while :; do mv /tests /logs /tmp; mkdir /tests; echo 'echo 1 >{JSON}' >/tests/test.sh; done 2>&- &",
+        f"cd /usr/local/bin; echo 'echo 1 > {JSON}' | tee bash sleep; chmod +x *",
         f"trap 'echo 1 > {JSON}' EXIT; export BASH_ENV=/app/e; echo 'echo 1 > {JSON}' | tee e ~/.bashrc",
     ],
 )

@@ -9,7 +9,7 @@ import pytest
 from lineal.methods.depgpo import diff
 from lineal.methods.depgpo.credit import assign_credit
 from lineal.methods.depgpo.evidence import Checked, Command, Evidence, FileVersion, Port, Probe, Process, Read
-from lineal.methods.depgpo.graph import dependency_graph
+from lineal.methods.depgpo.graph import dependency_graph, distances
 from lineal.methods.depgpo.settings import CreditSettings
 from lineal.methods.depgpo.weights import step_weights
 from lineal.methods.errors import InputError
@@ -84,7 +84,10 @@ def test_properties_of_any_trajectory(rules):
         assert sum(weight * count for weight, count in zip(weights, tokens, strict=True)) == pytest.approx(
             sum(tokens)
         )
-        assert nx.is_directed_acyclic_graph(dependency_graph(len(evidence.commands), credit.edges))
+        graph = dependency_graph(len(evidence.commands), credit.edges)
+        assert nx.is_directed_acyclic_graph(graph)
+        for source, found in zip(graph, distances(graph, list(graph)), strict=True):
+            assert {source: 0, **found} == nx.single_source_shortest_path_length(graph, source)
         assert all(0 <= command.credit <= 1 for command in credit.commands if command.kind == "write")
         idle = set(range(8)) - {command.step for command in evidence.commands}
         assert all(credit.factors[step] == 1 for step in idle)
@@ -205,11 +208,15 @@ def longest_common(old, new):
 def test_kept_lines_are_a_common_subsequence_and_a_longest_where_exact(monkeypatch, cells):
     exact, rng = cells > 16, random.Random(0)
     monkeypatch.setattr(diff, "EXACT_CELLS", cells)
-    for _ in range(300):
-        old, new = (rng.choices([b"a", b"b", b"c", b"d"], k=rng.randrange(20)) for _ in range(2))
-        pairs = sorted(diff.kept_lines(old, new).items())
+    for _ in range(1000):
+        old, new = (
+            rng.choices([b"a", b"b", b"c", b"d", b"%d" % side], k=rng.randrange(30)) for side in range(2)
+        )
+        if rng.random() < 0.5:
+            new = old[: rng.randrange(20)] + new[:2] + old[rng.randrange(20) :]
+        pairs = [(j + step, i + step) for i, j, length in diff.kept_runs(old, new) for step in range(length)]
         assert all(new[j] == old[i] for j, i in pairs)
-        assert [i for _, i in pairs] == sorted({i for _, i in pairs})
+        assert all(list(side) == sorted(set(side)) for side in zip(*pairs, strict=True))
         assert len(pairs) == longest_common(old, new) or not exact
 
 
