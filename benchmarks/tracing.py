@@ -52,6 +52,8 @@ WORKLOADS = {
     "many_files": ["for i in $(seq 500); do echo $i > $i.txt; done; cat ./*.txt > top.txt; ls -l | wc -l"],
 }
 """`many_files` is the bad case: almost nothing but the calls that are traced."""
+MODES = ((True, 1), (False, 1), (False, 4096))
+"""Traced or not, and on how many cores. The baseline is the faster of the two untraced ones."""
 
 
 def make_task(folder: Path) -> Task:
@@ -68,10 +70,10 @@ def make_task(folder: Path) -> Task:
     return load_task(folder)
 
 
-def milliseconds(task: Task, steps: list[str], cache: Path, traced: bool) -> float:
+def milliseconds(task: Task, steps: list[str], cache: Path, traced: bool, cpus: int = 1) -> float:
     """A whole episode: start, steps, verification and clean-up."""
     start = time.perf_counter()
-    results, verdict = run_steps(task, steps, SandboxSettings(), cache, traced)
+    results, verdict = run_steps(task, steps, SandboxSettings(cpus=cpus), cache, traced)
     elapsed = time.perf_counter() - start
     failed = verdict.reward != bool(steps) or any(result.exit_status for result in results)
     if failed or (traced and verdict.evidence.incomplete):
@@ -88,10 +90,9 @@ def main() -> None:
         task, cache = make_task(Path(scratch, "task")), Path(scratch, "cache")
         milliseconds(task, [], cache, traced=True)  # Builds the layers.
         for name, steps in WORKLOADS.items():
-            pairs = [
-                [milliseconds(task, steps, cache, mode) for mode in (True, False)] for _ in range(repeats)
-            ]
-            traced, untraced = (statistics.median(times) for times in zip(*pairs, strict=True))
+            turns = [[milliseconds(task, steps, cache, *mode) for mode in MODES] for _ in range(repeats)]
+            traced, *baselines = (statistics.median(times) for times in zip(*turns, strict=True))
+            untraced = min(baselines)
             report[name] = {
                 "traced_ms": round(traced, 1),
                 "untraced_ms": round(untraced, 1),

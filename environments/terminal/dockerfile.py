@@ -129,7 +129,8 @@ class _Reader:
             case "ENV":
                 self.result.environment.update(self._pairs(rest))
             case "ARG":
-                self.arguments.update(word.split("=", 1) for word in self._words(rest) if "=" in word)
+                parts = (word.partition("=") for word in self._words(rest))
+                self.arguments.update({name: value for name, equals, value in parts if equals})
             case "SHELL" if shell := _json_words(rest):
                 self.shell = shell
             case "USER" if rest.split(":")[0] in ("root", "0"):

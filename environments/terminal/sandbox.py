@@ -100,7 +100,7 @@ class Sandbox:
         self.shell, self.their_shell = self._socket()
         self.output, self.their_output = self._pipe()
         self._log, self._their_log = self._pipe()
-        self._trace, self._their_trace = self._pipe() if self._on_trace else (None, None)
+        self._trace, self._their_trace = self._pipe()
         self._filter = self._inherit(os.memfd_create("filter"))
         self._archive = self._inherit(os.memfd_create("archive"))
         os.write(self._filter, filter_program())
@@ -157,7 +157,7 @@ class Sandbox:
         lookups: bool = True,
     ) -> None:
         """Starts a program with the given redirections. `exit_status` tells when it has ended."""
-        prefix = launch.tracer(self._their_trace, lookups) if self._their_trace else "exec"
+        prefix = launch.tracer(self._their_trace, lookups) if self._on_trace else "exec"
         descriptors = f"{streams} 9</proc/self/fd/{self._filter} {launch.closing(self._inherited)}"
         self._ask(f"({prefix} {launch.confined(argv, environment, mounts)} {descriptors}); echo $?")
 
@@ -182,7 +182,7 @@ class Sandbox:
         self.read_trace()
 
     def read_trace(self) -> None:
-        if self._trace is not None and self._on_trace and (data := drain(self._trace)):
+        if self._on_trace and (data := drain(self._trace)):
             self._on_trace(data)
 
     def exit_status(self) -> int | None:

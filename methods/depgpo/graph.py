@@ -67,8 +67,9 @@ def _file_links(history: History, extended: bool) -> Iterator[Link]:
 def _directory_links(evidence: Evidence) -> Iterator[Link]:
     """From the command that moved the shell, to each later one that names something relative to there."""
     touched: dict[int, set[bytes]] = {command.index: set() for command in evidence.commands}
-    for row in (*evidence.probes, *evidence.versions, *evidence.reads):
-        touched.get(row.command, set()).add(row.path)
+    for rows in (evidence.probes, evidence.versions, evidence.reads):
+        for row in rows:
+            touched.get(row.command, set()).add(row.path)
     mover = -1
     for before, command in pairwise(evidence.commands):
         if command.directory != before.directory:
