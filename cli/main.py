@@ -10,6 +10,15 @@ from typing import Any
 import click
 
 from lineal.methods.errors import InputError, LinealError
+from lineal.workspace.settings import QUIET, masked
+
+# Prefect's own log goes to its server. On the console it would repeat each error as a traceback.
+_CALM = {
+    "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
+    "PREFECT_LOGGING_INTERNAL_LEVEL": "CRITICAL",
+    "HF_HUB_VERBOSITY": "error",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
 
 # Section, then command: the module in cli/ that defines it, and its line in --help.
 COMMANDS = {
@@ -63,7 +72,7 @@ class Commands(click.Group):
         except LinealError as error:
             from lineal.cli.output import plain
 
-            click.echo(f"Error: {plain(error)}", err=True)
+            click.echo(f"Error: {plain(masked(error))}", err=True)
             ctx.exit(2 if isinstance(error, InputError) else 1)
 
 
@@ -87,8 +96,8 @@ def lineal() -> None:
 
 
 def main() -> None:
-    for name in ("HF_HUB_DISABLE_TELEMETRY", "MLFLOW_DISABLE_TELEMETRY", "DO_NOT_TRACK"):
-        os.environ.setdefault(name, "true")
+    for name, value in {**QUIET, **_CALM}.items():
+        os.environ.setdefault(name, value)
     log = logging.getLogger("lineal")
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)

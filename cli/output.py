@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -14,7 +15,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-console = Console(markup=False, highlight=False, emoji=False)
+# In a pipe or a file no cell is folded, so that ids and FENs stay whole.
+console = Console(markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 10_000)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON value.")
 set_option = click.option(
@@ -56,7 +58,10 @@ def print_json(value: object) -> None:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], title: str | None = None) -> Table:
     shown = Table(
-        box=box.SIMPLE_HEAD, title=title and Text(plain(title), style="bold"), title_justify="left", pad_edge=False
+        box=box.SIMPLE_HEAD,
+        title=title and Text(plain(title), style="bold"),
+        title_justify="left",
+        pad_edge=False,
     )
     for heading in headings:
         shown.add_column(Text(plain(heading)), overflow="fold")

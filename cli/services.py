@@ -1,0 +1,67 @@
+"""`lineal up`, `down`, `doctor` and `env`."""
+
+import shlex
+
+import click
+
+from lineal.cli.output import console, json_option, print_json, say, table
+
+
+@click.command("up")
+@json_option
+def up_command(as_json: bool) -> None:
+    """Start the database, Prefect, the worker that runs schedules, and the web pages. They stay up."""
+    from lineal.workspace.services import up
+    from lineal.workspace.settings import current_workspace, masked
+
+    pages = {name: masked(url) for name, url in up().items() if url}
+    if as_json:
+        print_json(pages)
+        return
+    console.print(table(["pages", "address"], pages.items()))
+    if current_workspace().prefect_url is None:
+        say(f"Prefect's pages ask for the text in {current_workspace().home / 'prefect' / 'secret'}")
+
+
+@click.command("down")
+@json_option
+def down_command(as_json: bool) -> None:
+    """Stop everything that this workspace started. Nothing stored is lost."""
+    from lineal.workspace.services import down
+
+    stopped = down()
+    if as_json:
+        print_json({"stopped": stopped})
+    else:
+        say(f"Stopped: {', '.join(stopped)}." if stopped else "Nothing was running.")
+
+
+@click.command("doctor")
+@json_option
+def doctor_command(as_json: bool) -> None:
+    """Say what is missing, and how to get it. Exits with 1 if anything is."""
+    from lineal.flows.doctor import diagnose
+
+    findings = diagnose()
+    if as_json:
+        print_json(findings)
+    else:
+        console.print(
+            table(["part", "", "detail"], ((f.part, "ok" if f.ok else "FAILS", f.detail) for f in findings))
+        )
+    raise SystemExit(0 if all(finding.ok for finding in findings) else 1)
+
+
+@click.command("env")
+def env_command() -> None:
+    """Print exports that point `prefect` and `mlflow` at this workspace: eval "$(lineal env)".
+
+    They include the secret of the embedded Prefect server, which is started if need be.
+    """
+    import os
+
+    from lineal.workspace.services import client_environment
+
+    for name, value in client_environment().items():
+        if os.environ.get(name) != value:  # So the passwords of shared services are not printed.
+            click.echo(f"export {name}={shlex.quote(value)}")

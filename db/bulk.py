@@ -1,0 +1,60 @@
+"""Bulk writes through COPY, inside the caller's transaction."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
+
+import psycopg
+from psycopg import sql
+from sqlalchemy import Connection, Table, text
+
+_UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
+
+
+def storable(value: str) -> str:
+    """Postgres refuses NUL and lone surrogates in text. Rules must see the text as it will be stored."""
+    return _UNSTORABLE.sub("\ufffd", value)
+
+
+def driver(connection: Connection) -> psycopg.Connection[Any]:
+    return cast(psycopg.Connection[Any], connection.connection.driver_connection)
+
+
+def reserve_ids(connection: Connection, table: Table, count: int) -> list[int]:
+    """Ids for rows yet to be written, so that other rows of the batch can point at them."""
+    query = text(
+        "SELECT array_agg(nextval((SELECT pg_get_serial_sequence(:t, 'id')::regclass))) FROM generate_series(1, :n)"
+    )
+    return connection.scalar(query, {"t": table.name, "n": count}) or []
+
+
+def _names(columns: Sequence[str]) -> sql.Composed:
+    return sql.SQL(", ").join(map(sql.Identifier, columns))
+
+
+def _copy(connection: Connection, table: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    statement = sql.SQL("COPY {} ({}) FROM STDIN").format(sql.Identifier(table), _names(columns))
+    with driver(connection).cursor() as cursor, cursor.copy(statement) as copy:
+        for row in rows:
+            copy.write_row(row)
+
+
+def copy_rows(
+    connection: Connection, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> None:
+    """Appends rows, each a sequence in the order of `columns`. Arrays are given as lists."""
+    _copy(connection, table.name, columns, rows)
+
+
+def copy_missing(
+    connection: Connection, table: Table, columns: Sequence[str], rows: Iterable[Sequence[Any]]
+) -> None:
+    """As `copy_rows`, but leaves out rows whose key is there already. COPY itself has no upsert."""
+    names, target = _names(columns), sql.Identifier(table.name)
+    execute = driver(connection).execute
+    execute(sql.SQL("CREATE TEMP TABLE incoming AS SELECT {} FROM {} WITH NO DATA").format(names, target))
+    _copy(connection, "incoming", columns, rows)
+    # Writers that insert in one order cannot deadlock on each other's rows.
+    insert = "INSERT INTO {0} ({1}) SELECT {1} FROM incoming ORDER BY {1} ON CONFLICT DO NOTHING"
+    execute(sql.SQL(insert).format(target, names))
+    execute("DROP TABLE incoming")

@@ -1,0 +1,177 @@
+"""Makes experiments and rounds, and decides what a changed recipe or component means for them."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select, update
+from sqlalchemy.dialects.postgresql import insert
+
+from lineal.db.bulk import storable
+from lineal.db.rounds import Round, get_round, record_event, set_round, unfinished_round
+from lineal.db.tables import components, experiments, rounds
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import derive_seed
+from lineal.recipes.base import Recipe
+from lineal.recipes.keys import describe, difference, paths, within
+from lineal.recipes.loading import revise_recipe
+
+Pinned = Sequence[tuple[str, str, str]]
+"""Components, each as role, identity and name."""
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", name):
+        raise InputError(
+            f"{name!r} cannot name an experiment. Use up to 100 letters, digits, '-', '_' and '.', "
+            "starting with a letter or digit."
+        )
+
+
+def create_experiment(
+    connection: Connection, name: str, recipe: Recipe, overrides: Mapping[str, Any], **columns: object
+) -> int | None:
+    """The new experiment's id, or None if the name is taken."""
+    check_name(name)
+    row = insert(experiments).values(
+        name=name,
+        method=recipe.method,
+        recipe=recipe.model_dump(mode="json"),
+        overrides=dict(overrides),
+        **columns,
+    )
+    made: int | None = connection.scalar(row.on_conflict_do_nothing().returning(experiments.c.id))
+    return made
+
+
+def recipe_changes(old: Mapping[str, Any], new: Recipe) -> dict[str, tuple[Any, Any]]:
+    """Read through today's schema, so that a key which a later release adds is no change."""
+    return difference(revise_recipe(old).model_dump(mode="json"), new.model_dump(mode="json"))
+
+
+def _moved(changes: Mapping[str, tuple[Any, Any]], recipe: Recipe) -> set[str]:
+    """The changed keys that hold paths. Their files' hashes say whether more than the path has changed."""
+    holders = {re.sub(r"\.\d+$", "", key) for key, _ in paths(recipe)}
+    return {key for key, (old, _) in changes.items() if key in holders and old}
+
+
+def refuse_fixed_changes(old: Mapping[str, Any], recipe: Recipe) -> None:
+    """Once round 0 is done, a change to what only it reads would do nothing."""
+    changes = recipe_changes(old, recipe)
+    moved = _moved(changes, recipe)
+    if fixed := {k: v for k, v in changes.items() if within(k, ("method", *recipe.FIXED)) and k not in moved}:
+        raise InputError(
+            f"Round 0 has settled {describe(fixed)}, so this change would have no effect. "
+            "Start a new experiment with --name."
+        )
+
+
+def _start_over(unfinished: Round) -> str:
+    return f"Put it back to resume, or give up that round with `lineal rollback {unfinished.experiment} --discard`."
+
+
+def adopt_recipe(
+    connection: Connection, experiment: Row[Any], recipe: Recipe, overrides: Mapping[str, Any]
+) -> dict[str, tuple[Any, Any]]:
+    """Makes this the experiment's recipe and records the change, or refuses it. Returns what changed."""
+    if experiment.method != recipe.method:
+        raise InputError(
+            f"{experiment.name} is a {experiment.method} experiment. Give this one another --name."
+        )
+    if experiment.head_id is not None:
+        refuse_fixed_changes(experiment.recipe, recipe)
+    changes, dumped = recipe_changes(experiment.recipe, recipe), recipe.model_dump(mode="json")
+    if unfinished := unfinished_round(connection, experiment.id):
+        harmless = (*recipe.OPERATIONAL, *_moved(changes, recipe))
+        if material := {key: change for key, change in changes.items() if not within(key, harmless)}:
+            raise InputError(
+                f"Round {unfinished.number} of {experiment.name} is unfinished, and the recipe has changed since it "
+                f"began ({describe(material)}). {_start_over(unfinished)}"
+            )
+        set_round(connection, unfinished.id, recipe=dumped)
+    if changes:
+        record_event(connection, experiment.id, "recipe_changed", describe(changes))
+    connection.execute(
+        update(experiments)
+        .where(experiments.c.id == experiment.id)
+        .values(recipe=dumped, overrides=dict(overrides))
+    )
+    return changes
+
+
+def pinned_components(connection: Connection, round_id: int) -> list[tuple[str, str, str]]:
+    query = select(components.c.role, components.c.identity, components.c.name).where(
+        components.c.round_id == round_id
+    )
+    return [(role, identity, name) for role, identity, name in connection.execute(query)]
+
+
+def _changed(before: Pinned, now: Pinned, roles: Iterable[str]) -> list[str]:
+    """In words, each role whose content differs."""
+    found = []
+    for role in sorted(roles):
+        old, new = ({identity: name for its, identity, name in side if its == role} for side in (before, now))
+        if old.keys() != new.keys():
+            was, now_is = (
+                ", ".join(f"{one[key]} [{key[:12]}]" for key in sorted(one.keys() - other.keys()))
+                or "nothing"
+                for one, other in ((old, new), (new, old))
+            )
+            found.append(f"{role}: {was} -> {now_is}")
+    return found
+
+
+def open_round(
+    connection: Connection, experiment: Row[Any], recipe: Recipe, pinned: Pinned
+) -> tuple[Round, str]:
+    """The round after the head: the unfinished one, or else a new attempt. Also says which components changed."""
+    if unfinished := unfinished_round(connection, experiment.id):
+        before = pinned_components(connection, unfinished.id)
+        changed = _changed(before, pinned, {item[0] for item in (*before, *pinned)})
+        if unfinished.rules_version != recipe.RULES_VERSION:
+            changed.append(
+                f"the method's rules: version {unfinished.rules_version} -> {recipe.RULES_VERSION}"
+            )
+        if changed:
+            raise InputError(
+                f"Round {unfinished.number} of {experiment.name} is unfinished, and its input has changed since it "
+                f"began ({'; '.join(changed)}). {_start_over(unfinished)}"
+            )
+        return unfinished, ""
+    number = next_number(connection, experiment)
+    earlier = (rounds.c.experiment_id == experiment.id) & (rounds.c.number == number)
+    attempt = 1 + (connection.scalar(select(func.max(rounds.c.attempt)).where(earlier)) or 0)
+    row = insert(rounds).values(
+        experiment_id=experiment.id,
+        parent_id=experiment.head_id,
+        number=number,
+        attempt=attempt,
+        state="running",
+        recipe=recipe.model_dump(mode="json"),
+        seed=derive_seed(recipe.seed, number, attempt),
+        rules_version=recipe.RULES_VERSION,
+        lineal_version=version("lineal"),
+    )
+    round_id = connection.execute(row.returning(rounds.c.id)).scalar_one()
+    for role, identity, name in pinned:
+        values = {"round_id": round_id, "role": role, "identity": identity, "name": storable(name)}
+        connection.execute(insert(components).values(values).on_conflict_do_nothing())
+    before = pinned_components(connection, experiment.head_id) if experiment.head_id else []
+    if change := "; ".join(
+        _changed(before, pinned, {item[0] for item in before} & {item[0] for item in pinned})
+    ):
+        record_event(connection, experiment.id, "components_changed", change, round_id=round_id)
+    return get_round(connection, round_id), change
+
+
+def next_number(connection: Connection, experiment: Row[Any] | None) -> int:
+    return get_round(connection, experiment.head_id).number + 1 if experiment and experiment.head_id else 0
+
+
+def abandon_unfinished(connection: Connection, experiment_id: int) -> Round | None:
+    """Its rows stay."""
+    if unfinished := unfinished_round(connection, experiment_id):
+        set_round(connection, unfinished.id, state="abandoned")
+        record_event(connection, experiment_id, "abandoned", round_id=unfinished.id)
+    return unfinished

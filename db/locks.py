@@ -1,0 +1,83 @@
+"""One writer per experiment: a lock keeps others out, and a token guards each commit should the lock be lost."""
+
+import getpass
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from uuid import UUID, uuid4
+
+from sqlalchemy import Connection, Engine, func, select, text, update
+
+from lineal.db.tables import experiments
+from lineal.methods.errors import RunError
+
+EXPERIMENT_LOCKS = 0x4C494E31
+"""The first key of Lineal's advisory locks. The second is the experiment's id."""
+_GRACE_SECONDS = 1.0  # Postgres needs a moment to notice that a killed holder is gone.
+
+
+class Busy(RunError):
+    """Someone else is writing to the experiment."""
+
+
+@dataclass(frozen=True)
+class Writer:
+    experiment_id: int
+    token: UUID
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A writer's right to store one round's rows. Tasks are given this, and load the rest."""
+
+    round_id: int
+    writer: Writer
+
+
+def _holder(action: str) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A uid without a name, as in many containers.
+        user = str(os.getuid())
+    since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+    return f"{action} by {user}@{socket.gethostname()}, pid {os.getpid()}, since {since}"
+
+
+@contextmanager
+def writing(engine: Engine, experiment_id: int, action: str) -> Iterator[Writer]:
+    """Holds the experiment, or raises `Busy` with the holder's name. `action` is a phrase like "a rollback"."""
+    this = experiments.c.id == experiment_id
+    with engine.connect() as connection:
+        connection.detach()  # The lock must end with this block, not go back into the pool.
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not connection.scalar(select(func.pg_try_advisory_lock(EXPERIMENT_LOCKS, experiment_id))):
+            if time.monotonic() > deadline:
+                name, holder = connection.execute(
+                    select(experiments.c.name, experiments.c.holder).where(this)
+                ).one()
+                raise Busy(f"The experiment {name} is held by {holder}. Wait for that to end, or stop it.")
+            time.sleep(0.1)
+        writer = Writer(experiment_id, uuid4())
+        connection.execute(update(experiments).where(this).values(owner=writer.token, holder=_holder(action)))
+        connection.commit()
+        yield writer
+
+
+def check_owner(connection: Connection, writer: Writer) -> None:
+    """Keeps the experiment the writer's until this transaction ends, or raises `Busy`."""
+    query = select(experiments.c.name, experiments.c.owner, experiments.c.holder)
+    name, owner, holder = connection.execute(
+        query.where(experiments.c.id == writer.experiment_id).with_for_update(read=True)
+    ).one()
+    if owner != writer.token:
+        raise Busy(f"This run has lost the experiment {name} to {holder}, so it stores nothing more.")
+
+
+def is_held(connection: Connection, experiment_id: int) -> bool:
+    query = """SELECT EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+               WHERE d.datname = current_database() AND locktype = 'advisory' AND classid = :a AND objid = :b)"""
+    return bool(connection.scalar(text(query), {"a": EXPERIMENT_LOCKS, "b": experiment_id}))

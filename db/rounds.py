@@ -1,0 +1,135 @@
+"""Reads experiments and rounds, and moves heads."""
+
+import difflib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from uuid import UUID
+
+from sqlalchemy import Connection, Row, insert, select, text, update
+
+from lineal.db.bulk import storable
+from lineal.db.tables import events, experiments, rounds
+from lineal.methods.errors import InputError, RunError
+from lineal.recipes.base import Recipe
+from lineal.recipes.loading import revise_recipe
+
+UNFINISHED = ("running", "stopped")
+
+
+@dataclass(frozen=True)
+class Round:
+    id: int
+    experiment_id: int
+    experiment: str
+    parent_id: int | None
+    number: int
+    attempt: int
+    state: str
+    seed: int
+    """Derive every seed of the round from this one, with `lineal.methods.hashing.derive_seed`."""
+    rules_version: int
+    stored_recipe: dict[str, Any]
+    start_id: int | None
+    """The parent round's checkpoint."""
+    checkpoint_id: int | None
+    label: str | None
+    dataset_hash: str | None
+    prefect_flow_run_id: UUID | None
+    error: str | None
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return revise_recipe(self.stored_recipe)
+
+
+_ROUNDS = """
+SELECT r.id, r.experiment_id, e.name, r.parent_id, r.number, r.attempt, r.state, r.seed, r.rules_version, r.recipe,
+       parent.checkpoint_id, r.checkpoint_id, c.label, r.dataset_hash, r.prefect_flow_run_id, r.error
+FROM rounds r JOIN experiments e ON e.id = r.experiment_id
+LEFT JOIN rounds parent ON parent.id = r.parent_id LEFT JOIN checkpoints c ON c.id = r.checkpoint_id
+"""
+
+
+def _rounds(connection: Connection, condition: str, **values: object) -> list[Round]:
+    query = text(f"{_ROUNDS} WHERE {condition} ORDER BY r.number, r.id")
+    return [Round(*row) for row in connection.execute(query, values)]
+
+
+def get_round(connection: Connection, round_id: int) -> Round:
+    if found := _rounds(connection, "r.id = :id", id=round_id):
+        return found[0]
+    raise InputError(f"No round has the id {round_id}.")
+
+
+def branch(connection: Connection, round_id: int | None) -> list[Round]:
+    """A round and its ancestors, from round 0 on."""
+    return _rounds(
+        connection,
+        """r.id IN (WITH RECURSIVE up(id) AS (
+               SELECT CAST(:id AS bigint) UNION SELECT parent_id FROM rounds JOIN up USING (id)) SELECT id FROM up)""",
+        id=round_id,
+    )
+
+
+def rounds_of(connection: Connection, experiment: str) -> list[Round]:
+    """All that an experiment made or inherited, on any branch."""
+    return _rounds(
+        connection, "r.id IN (SELECT round_id FROM experiment_rounds WHERE experiment = :e)", e=experiment
+    )
+
+
+def unfinished_round(connection: Connection, experiment_id: int) -> Round | None:
+    found = _rounds(
+        connection, "r.experiment_id = :e AND r.state = ANY(:s)", e=experiment_id, s=list(UNFINISHED)
+    )
+    return found[0] if found else None
+
+
+def find_experiment(connection: Connection, name: str) -> Row[Any] | None:
+    return connection.execute(select(experiments).where(experiments.c.name == storable(name))).first()
+
+
+def get_experiment(connection: Connection, name: str) -> Row[Any]:
+    if found := find_experiment(connection, name):
+        return found
+    names = list(connection.scalars(select(experiments.c.name).order_by(experiments.c.name)))
+    close = difflib.get_close_matches(name, names, 5) or names[:10]
+    hint = (
+        f"There is: {', '.join(close)}." if close else "This workspace has none yet; `lineal run` makes one."
+    )
+    raise InputError(f"There is no experiment {name!r}. {hint}")
+
+
+def round_on_branch(connection: Connection, experiment: str, number: int | None = None) -> Round:
+    """The round with this number on the head's branch; without a number, the head."""
+    along = branch(connection, get_experiment(connection, experiment).head_id)
+    if not along:
+        raise InputError(
+            f"{experiment} has no finished round yet. Continue it with `lineal run --name {experiment}`."
+        )
+    if number is not None and not 0 <= number < len(along):
+        raise InputError(
+            f"{experiment} has no round {number}: its head's branch has rounds 0 to {len(along) - 1}."
+        )
+    return along[-1 if number is None else number]
+
+
+def record_event(
+    connection: Connection, experiment_id: int, kind: str, detail: str = "", **columns: object
+) -> None:
+    connection.execute(
+        insert(events).values(experiment_id=experiment_id, kind=kind, detail=storable(detail), **columns)
+    )
+
+
+def move_head(connection: Connection, experiment_id: int, old: int | None, new: int, kind: str) -> None:
+    """Compare and swap, with its event."""
+    at_old = (experiments.c.id == experiment_id) & experiments.c.head_id.is_not_distinct_from(old)
+    if not connection.execute(update(experiments).where(at_old).values(head_id=new)).rowcount:
+        raise RunError("Someone else has moved the head meanwhile. See `lineal status`, then try again.")
+    record_event(connection, experiment_id, kind, from_round_id=old, round_id=new)
+
+
+def set_round(connection: Connection, round_id: int, **columns: object) -> None:
+    connection.execute(update(rounds).where(rounds.c.id == round_id).values(**columns))

@@ -1,0 +1,61 @@
+"""The building blocks of tables and views. Every table, column and view carries a comment."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import BigInteger, CheckConstraint, Column, DateTime, ForeignKey, Identity, MetaData, func
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "%(table_name)s_pkey",
+        "fk": "%(table_name)s_%(column_0_N_name)s_fkey",
+        "uq": "%(table_name)s_%(column_0_N_name)s_key",
+        "ix": "%(table_name)s_%(column_0_N_name)s_idx",
+        "ck": "%(table_name)s_%(constraint_name)s_check",
+    }
+)
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    comment: str
+    query: str
+
+
+views: list[View] = []
+
+
+def view(name: str, comment: str, query: str) -> None:
+    """Declares a view. One that reads another must be declared after it."""
+    views.append(View(name, comment, query))
+
+
+def identity() -> Column[Any]:
+    return Column("id", BigInteger, Identity(), primary_key=True, comment="The row's id.")
+
+
+def required(name: str, kind: Any, comment: str, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, comment=comment, **options)
+
+
+def optional(name: str, kind: Any, comment: str, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=True, comment=comment, **options)
+
+
+def link(
+    name: str, table: str, comment: str, *, nullable: bool = False, cycle: bool = False, **options: Any
+) -> Column[Any]:
+    """A foreign key to `table`'s id. `cycle` marks one that closes a loop of tables, and is checked at commit."""
+    late: dict[str, Any] = {"use_alter": True, "deferrable": True, "initially": "DEFERRED"} if cycle else {}
+    return Column(
+        name, BigInteger, ForeignKey(f"{table}.id", **late), nullable=nullable, comment=comment, **options
+    )
+
+
+def stamp(name: str, comment: str) -> Column[Any]:
+    return required(name, DateTime(timezone=True), comment, server_default=func.clock_timestamp())
+
+
+def one_of(column: str, *values: str) -> CheckConstraint:
+    return CheckConstraint(f"{column} IN ({', '.join(repr(value) for value in values)})", name=column)

@@ -1,0 +1,43 @@
+"""How a method plugs in. Experiments, heads, resuming and schedules are written once, around this."""
+
+import importlib
+from typing import Any, NamedTuple, Protocol, cast
+
+from lineal.db.locks import Claim
+from lineal.recipes.base import Recipe
+
+
+class Component(NamedTuple):
+    role: str
+    """Such as engine, games or tasks. Several components may share one."""
+    identity: str
+    """A content hash or revision. A change is refused within a round, and recorded between rounds."""
+    name: str
+
+
+class RoundResult(NamedTuple):
+    checkpoint_id: int
+    dataset_hash: str
+
+
+class Method(Protocol):
+    """The module that a recipe class names in `FLOWS`. Its round functions run inside the round's Prefect flow.
+
+    They are called again after any interruption, and must then skip what is stored.
+    """
+
+    def components(self, recipe: Any, number: int) -> list[Component]:
+        """Checks all that round `number` needs, and pins it. No server is up yet; bad input raises InputError."""
+
+    def estimate(self, recipe: Any) -> dict[str, Any]:
+        """Figures for a dry run, such as memory, searches and tokens."""
+
+    def first_round(self, claim: Claim) -> RoundResult:
+        """Round 0: everything up to the first usable model, and its evaluation."""
+
+    def next_round(self, claim: Claim) -> RoundResult:
+        """Turns the parent round's checkpoint into the next, and evaluates it."""
+
+
+def method_of(recipe: Recipe) -> Method:
+    return cast(Method, importlib.import_module(recipe.FLOWS))

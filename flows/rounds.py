@@ -1,0 +1,117 @@
+"""The life of a round, whatever its method: open or resume it, run it as a flow, and move the head."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prefect import flow, tags
+from prefect.runtime import flow_run
+from sqlalchemy import func, update
+
+from lineal.db.bulk import storable
+from lineal.db.experiments import next_number, open_round
+from lineal.db.locks import Claim, Writer, check_owner, writing
+from lineal.db.rounds import Round, get_experiment, move_head, record_event, set_round
+from lineal.db.tables import training_runs
+from lineal.flows.method import RoundResult, method_of
+from lineal.flows.session import experiment_tag, mark_crashed, naming_outages, prefect_session
+from lineal.flows.shards import task_runner
+from lineal.lineage.gate import gate_verdict
+from lineal.recipes.loading import revise_recipe
+from lineal.tasks.rounds import commit, load_round
+from lineal.workspace.database import database, reading
+from lineal.workspace.mirror import try_mirror, warm_mirror
+from lineal.workspace.prefect_server import launch_prefect
+from lineal.workspace.settings import current_workspace, masked
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def holding(name: str, action: str) -> Iterator[Writer]:
+    """Holds an experiment for making rounds, with the servers up and what a dead run left behind cleared."""
+    with reading() as connection:
+        experiment = get_experiment(connection, name)
+    with naming_outages(), writing(database(), experiment.id, action) as writer:
+        launch_prefect(current_workspace())
+        warm_mirror()
+        with prefect_session():
+            mark_crashed(experiment)
+            try:
+                yield writer
+            finally:
+                try_mirror(name)
+
+
+@flow(persist_result=False, validate_parameters=False)
+def round_flow(claim: Claim) -> None:
+    this = load_round(claim)
+    with commit(claim) as connection:
+        set_round(connection, this.id, state="running", error=None, prefect_flow_run_id=flow_run.id)
+        record_event(
+            connection, this.experiment_id, "started", round_id=this.id, prefect_flow_run_id=flow_run.id
+        )
+    method = method_of(this.recipe)
+    _close(claim, this, method.next_round(claim) if this.number else method.first_round(claim))
+
+
+def _close(claim: Claim, this: Round, result: RoundResult) -> None:
+    with commit(claim) as connection:
+        verdict = gate_verdict(connection, this)
+        state = "gated" if verdict else "done"
+        set_round(
+            connection,
+            this.id,
+            state=state,
+            error=verdict,
+            finished_at=func.clock_timestamp(),
+            **result._asdict(),
+        )
+        connection.execute(
+            update(training_runs).where(training_runs.c.round_id == this.id).values(mirrored_at=None)
+        )
+        if verdict:
+            record_event(connection, this.experiment_id, "gated", verdict, round_id=this.id)
+        else:
+            move_head(connection, this.experiment_id, this.parent_id, this.id, "advanced")
+
+
+def _note_stop(claim: Claim, error: BaseException) -> None:
+    cause = storable(masked(error)) or (
+        "Interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__
+    )
+    # The database may be what failed, or the round another run's by now. The first error is the one to show.
+    with suppress(Exception), commit(claim) as connection:
+        if (this := load_round(claim)).state == "running":
+            set_round(connection, this.id, state="stopped", error=cause)
+            record_event(connection, this.experiment_id, "stopped", cause, round_id=this.id)
+
+
+def advance(name: str, writer: Writer) -> Round:
+    """Makes the round after the head, or finishes it. Call it inside `holding`. The result is done or gated."""
+    with reading() as connection:
+        experiment = get_experiment(connection, name)
+        number = next_number(connection, experiment)
+    recipe = revise_recipe(experiment.recipe)
+    pinned = method_of(recipe).components(recipe, number)
+    with database().begin() as connection:
+        check_owner(connection, writer)
+        this, change = open_round(connection, experiment, recipe, pinned)
+    if change:
+        log.info("Changed since round %d, and recorded: %s", number - 1, change)
+    title = f"{name} round {number}" + (f" (attempt {this.attempt})" if this.attempt > 1 else "")
+    log.info("%s %s", "Resuming" if this.prefect_flow_run_id else "Starting", title)
+    claim, started = Claim(this.id, writer), time.monotonic()
+    options: dict[str, Any] = {"flow_run_name": title, "task_runner": task_runner(recipe.runner)}
+    try:
+        with tags(experiment_tag(experiment)):
+            round_flow.with_options(name=f"{recipe.method.rpartition(':')[2]}-round", **options)(claim)
+    except BaseException as error:
+        _note_stop(claim, error)
+        raise
+    this = load_round(claim)
+    log.info("Round %d made %s in %.0f s", number, this.label, time.monotonic() - started)
+    try_mirror(name)
+    return this

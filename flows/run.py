@@ -1,0 +1,136 @@
+"""Runs an experiment up to a round: what `lineal run` does."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lineal.db.experiments import adopt_recipe, check_name, create_experiment, next_number
+from lineal.db.locks import check_owner
+from lineal.db.rounds import find_experiment, get_experiment
+from lineal.flows.method import Component, method_of
+from lineal.lineage.status import ExperimentStatus, experiment_status
+from lineal.methods.errors import InputError, RunError
+from lineal.recipes.base import Recipe
+from lineal.recipes.keys import describe, flatten
+from lineal.recipes.loading import load_recipe, revise_recipe
+from lineal.workspace.database import database, has_database, reading, reopen_database
+
+log = logging.getLogger(__name__)
+
+Files = Mapping[str, Sequence[str | Path]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    experiment: str
+    recipe: Recipe
+    overrides: dict[str, Any]
+    first_round: int
+    last_round: int
+    components: list[Component]
+
+
+def _file_keys(recipe: Recipe, files: Files) -> dict[str, Any]:
+    if unknown := [flag for flag, given in files.items() if given and flag not in recipe.FLAGS]:
+        known = ", ".join(f"--{flag}" for flag in recipe.FLAGS) or "no files"
+        raise InputError(f"--{unknown[0]} does not apply to a {recipe.method} recipe, which takes {known}.")
+    return {recipe.FLAGS[flag]: [str(path) for path in given] for flag, given in files.items() if given}
+
+
+def plan(
+    recipe: str | Path | None = None,
+    *,
+    name: str | None = None,
+    rounds: int | None = None,
+    files: Files | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Plan:
+    """Resolves the recipe and checks every input, storing nothing. The arguments are those of `run`."""
+    if recipe is None and name is None:
+        raise InputError("Give a recipe, such as queen-quick, or the --name of an experiment to continue.")
+    if rounds is not None and rounds < 0:
+        raise InputError(f"The last round cannot be {rounds}. Round 0 is the first.")
+    check_name(name := name or Path(str(recipe)).stem)
+    stored, first = None, 0
+    if recipe is None or has_database():
+        reopen_database()
+        with reading() as connection:
+            stored = (find_experiment if recipe else get_experiment)(connection, name)
+            first = next_number(connection, stored)
+
+    def resolve(keys: Mapping[str, Any]) -> Recipe:
+        return (
+            revise_recipe(stored.recipe, keys)
+            if stored and recipe is None
+            else load_recipe(str(recipe), keys)
+        )
+
+    given = flatten(overrides or {})
+    kept = {key: value for key, value in stored.overrides.items() if key not in given} if stored else {}
+    if stored and recipe is not None and load_recipe(recipe, given).method != stored.method:
+        raise InputError(f"{name} is a {stored.method} experiment. Give this one another --name.")
+    given |= _file_keys(resolve(kept | given), files or {})
+    resolved = resolve(kept | given)
+    if recipe is not None and (unsaid := kept.keys() - given.keys()):
+        log.info("Keeping what earlier commands set for %s: %s", name, ", ".join(sorted(unsaid)))
+    values = flatten(resolved.model_dump(mode="json"))  # With paths made absolute.
+    last = resolved.rounds if rounds is None else rounds
+    numbers = range(first, min(last, max(first, 1)) + 1)  # Rounds after round 0 all need the same.
+    components = [item for number in numbers for item in method_of(resolved).components(resolved, number)]
+    settled = {key: values.get(key, value) for key, value in (kept | given).items()}
+    return Plan(name, resolved, settled, first, last, list(dict.fromkeys(components)))
+
+
+def dry_run(planned: Plan) -> dict[str, Any]:
+    return {
+        "experiment": planned.experiment,
+        "rounds": list(range(planned.first_round, planned.last_round + 1)),
+        "recipe": planned.recipe.model_dump(mode="json"),
+        "components": [component._asdict() for component in planned.components],
+        "estimate": method_of(planned.recipe).estimate(planned.recipe),
+    }
+
+
+def run(
+    recipe: str | Path | None = None,
+    *,
+    name: str | None = None,
+    rounds: int | None = None,
+    files: Files | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> ExperimentStatus:
+    """Creates or continues the experiment `name` until its head is round `rounds`.
+
+    `recipe` is a shipped name or a TOML file; without it, the experiment's own is used. `files` maps games,
+    puzzles, positions or tasks to paths, and `overrides` dotted recipe keys to values. Both stay with the
+    experiment until they are given again.
+    """
+    planned = plan(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+    name = planned.experiment
+    with database().begin() as connection:
+        create_experiment(connection, name, planned.recipe, planned.overrides)
+    from lineal.flows.rounds import (
+        advance,
+        holding,
+    )  # Only now: bad input should not wait for Prefect's import.
+
+    with holding(name, "a run") as writer:
+        with database().begin() as connection:
+            check_owner(connection, writer)
+            experiment = get_experiment(connection, name)
+            first = next_number(connection, experiment)
+            if changes := adopt_recipe(connection, experiment, planned.recipe, planned.overrides):
+                log.info("The recipe has changed, and that is recorded: %s", describe(changes))
+        if first > planned.last_round:
+            log.info(
+                "The head of %s is at round %d already. For another, add --rounds %d.", name, first - 1, first
+            )
+        for _ in range(first, planned.last_round + 1):
+            if (made := advance(name, writer)).state == "gated":
+                raise RunError(
+                    f"The gate kept the head at round {made.number - 1}: {made.error}. Run again for another attempt, "
+                    f"or accept this one with `lineal rollback {name} --to-id {made.id}`."
+                )
+    return experiment_status(name)

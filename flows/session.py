@@ -1,0 +1,79 @@
+"""Connects this process to the workspace's Prefect, and clears up flow runs that died without a word."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+import psycopg
+from prefect import get_client
+from prefect.client.schemas import StateType, filters
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+from prefect.states import Crashed
+from sqlalchemy import Row, exc
+
+from lineal.methods.errors import InputError, Outage
+from lineal.methods.hashing import content_hash
+from lineal.workspace.prefect_server import prefect_environment
+from lineal.workspace.settings import current_workspace, masked
+
+log = logging.getLogger(__name__)
+
+_ACTIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+
+
+@contextmanager
+def naming_outages() -> Iterator[None]:
+    """Turns what the libraries raise when a server goes away into an `Outage`."""
+    try:
+        yield
+    except (psycopg.OperationalError, exc.OperationalError) as error:
+        cause = masked(str(getattr(error, "orig", error)).strip().partition("\n")[0])
+        raise Outage(f"The database failed: {cause}. Run the same command again to resume.") from error
+    except (httpx.TransportError, httpx.HTTPStatusError) as error:
+        cause = masked(str(error).partition("\n")[0] or type(error).__name__)
+        raise Outage(f"Prefect failed: {cause}. Run the same command again to resume.") from error
+
+
+@contextmanager
+def prefect_session() -> Iterator[None]:
+    """Flows and clients inside this block use the workspace's Prefect, which is started if need be."""
+    workspace = current_workspace()
+    found = prefect_environment(workspace)
+    settings: dict[Any, str] = {PREFECT_API_URL: found["PREFECT_API_URL"]}
+    if secret := found.get("PREFECT_API_AUTH_STRING"):
+        settings[PREFECT_API_AUTH_STRING] = secret
+    with temporary_settings(settings), naming_outages():
+        if workspace.prefect_url:
+            with get_client(sync_client=True) as client:
+                if error := client.api_healthcheck():
+                    raise InputError(
+                        f"Prefect at {masked(workspace.prefect_url)} cannot be reached: {masked(error)}. "
+                        "Check PREFECT_API_URL, or unset it to use the workspace's own."
+                    )
+        yield
+
+
+def experiment_tag(experiment: Row[Any]) -> str:
+    """Marks an experiment's runs, also in a Prefect that several databases share."""
+    return f"lineal:{experiment.name}:{content_hash(experiment.created_at.timestamp())[:8]}"
+
+
+def mark_crashed(experiment: Row[Any]) -> None:
+    """Call this holding the experiment: any of its rounds that still look alive then are not."""
+    tag, state = [experiment_tag(experiment)], Crashed(message="Its process ended without a word.")
+    flows = filters.FlowRunFilter(
+        tags=filters.FlowRunFilterTags(all_=tag),
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=_ACTIVE)),
+    )
+    tasks = filters.TaskRunFilter(
+        tags=filters.TaskRunFilterTags(all_=tag),
+        state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_ACTIVE)),
+    )
+    with get_client(sync_client=True) as client:
+        for flow_run in client.read_flow_runs(flow_run_filter=flows):
+            client.set_flow_run_state(flow_run.id, state, force=True)
+            log.info("The flow run '%s' had died, and is now marked as crashed", flow_run.name)
+        for task_run in client.read_task_runs(task_run_filter=tasks):
+            client.set_task_run_state(task_run.id, state, force=True)

@@ -1,0 +1,33 @@
+"""The gate: is a round's checkpoint significantly worse than its parent's?"""
+
+import logging
+
+from sqlalchemy import Connection
+
+from lineal.db.metrics import read_measurements
+from lineal.db.rounds import Round
+from lineal.methods.statistics import paired_difference
+
+log = logging.getLogger(__name__)
+
+
+def gate_verdict(connection: Connection, candidate: Round) -> str | None:
+    """Why the head must stay, or None if it may move."""
+    gate = candidate.recipe.gate
+    if not gate.enabled or candidate.parent_id is None:
+        return None
+    metric = gate.metric or candidate.recipe.HEADLINE
+    before, after = (read_measurements(connection, which) for which in (candidate.parent_id, candidate.id))
+    shared = sorted(key for key in before.keys() & after.keys() if key[0] == metric)
+    change = paired_difference(before[shared[0]], after[shared[0]], gate.confidence) if shared else None
+    if change is None or change.high is None:
+        log.warning(
+            "The gate cannot judge: this round and its parent share no held-out results for %s.", metric
+        )
+        return None
+    if change.high >= 0:
+        return None
+    return (
+        f"{metric} changed by {change.value:+.3f} ({gate.confidence:.0%} interval {change.low:+.3f} to "
+        f"{change.high:+.3f}, {change.count} paired items)"
+    )

@@ -1,0 +1,110 @@
+"""Where experiments stand."""
+
+from dataclasses import dataclass
+from uuid import UUID
+
+from sqlalchemy import Connection, select
+
+from lineal.db.locks import is_held
+from lineal.db.metrics import read_metrics
+from lineal.db.rounds import UNFINISHED, Round, branch, get_experiment, rounds_of
+from lineal.db.tables import checkpoints, experiments
+from lineal.methods.statistics import Estimate
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import has_database, reading
+
+
+@dataclass(frozen=True)
+class Head:
+    id: int
+    """The head round's id."""
+    number: int
+    label: str
+    checkpoint_id: int
+
+
+@dataclass(frozen=True)
+class RoundStatus:
+    id: int
+    number: int
+    attempt: int
+    state: str
+    """As stored, except that a running round whose process is gone is `interrupted`."""
+    label: str | None
+    alias: str | None
+    checkpoint_id: int | None
+    dataset_hash: str | None
+    prefect_flow_run_id: UUID | None
+    inherited: bool
+    error: str | None
+    metrics: dict[str, Estimate]
+
+
+@dataclass(frozen=True)
+class ExperimentStatus:
+    name: str
+    method: str
+    head: Head | None
+    held_by: str | None
+    rounds: list[RoundStatus]
+    """The head's branch from round 0, then the unfinished round if there is one."""
+    other_rounds: list[RoundStatus]
+    """Those that were gated, abandoned or rolled back."""
+
+
+def _status(connection: Connection, name: str) -> ExperimentStatus:
+    experiment = get_experiment(connection, name)
+    along, every = branch(connection, experiment.head_id), rounds_of(connection, name)
+    held = is_held(connection, experiment.id)
+    figures = read_metrics(connection, [item.id for item in every])
+    aliases = dict(
+        connection.execute(
+            select(checkpoints.c.id, checkpoints.c.alias).where(checkpoints.c.alias.is_not(None))
+        ).all()
+    )
+
+    def shown(item: Round) -> RoundStatus:
+        return RoundStatus(
+            id=item.id,
+            number=item.number,
+            attempt=item.attempt,
+            state="interrupted" if item.state == "running" and not held else item.state,
+            label=item.label,
+            alias=aliases.get(item.checkpoint_id),
+            checkpoint_id=item.checkpoint_id,
+            dataset_hash=item.dataset_hash,
+            prefect_flow_run_id=item.prefect_flow_run_id,
+            inherited=item.experiment != name,
+            error=item.error,
+            metrics=figures[item.id],
+        )
+
+    head = None
+    if along:
+        assert along[-1].label is not None and along[-1].checkpoint_id is not None
+        head = Head(along[-1].id, along[-1].number, along[-1].label, along[-1].checkpoint_id)
+    current = [*along, *(item for item in every if item.state in UNFINISHED)]
+    others = [item for item in every if item not in current]
+    holder = experiment.holder if held else None
+    return ExperimentStatus(
+        name, experiment.method, head, holder, [*map(shown, current)], [*map(shown, others)]
+    )
+
+
+def experiment_status(name: str) -> ExperimentStatus:
+    with reading() as connection:
+        return _status(connection, name)
+
+
+def all_experiments() -> list[ExperimentStatus]:
+    if not has_database():
+        return []
+    with reading() as connection:
+        names = connection.scalars(select(experiments.c.name).order_by(experiments.c.id)).all()
+        return [_status(connection, name) for name in names]
+
+
+def shown_metrics(name: str) -> dict[str, str]:
+    """The metrics that sum up a round of this experiment, each with its format."""
+    with reading() as connection:
+        return revise_recipe(get_experiment(connection, name).recipe).SHOWN

@@ -1,0 +1,48 @@
+"""Means with intervals, for held-out metrics and for paired comparisons of them."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    value: float | None
+    """None where only a bound is known."""
+    low: float | None = None
+    high: float | None = None
+    count: int | None = None
+
+
+def _z(confidence: float) -> float:
+    return statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def mean_estimate(values: Sequence[float], confidence: float = 0.95) -> Estimate:
+    """Wilson's interval where all values are 0 or 1, and otherwise Student's."""
+    count, mean = len(values), statistics.fmean(values)
+    if all(value in (0, 1) for value in values):
+        z = _z(confidence)
+        centre = (mean + z * z / (2 * count)) / (1 + z * z / count)
+        half = z * math.sqrt(mean * (1 - mean) / count + z * z / (4 * count**2)) / (1 + z * z / count)
+        return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)), count)
+    return _student(values, confidence)
+
+
+def _student(values: Sequence[float], confidence: float) -> Estimate:
+    count, mean = len(values), statistics.fmean(values)
+    if count < 2:
+        return Estimate(mean, count=count)
+    from scipy.special import stdtrit  # Slow to import, and most commands need no interval.
+
+    half = float(stdtrit(count - 1, (1 + confidence) / 2)) * statistics.stdev(values) / math.sqrt(count)
+    return Estimate(mean, mean - half, mean + half, count)
+
+
+def paired_difference(
+    first: Mapping[str, float], second: Mapping[str, float], confidence: float = 0.95
+) -> Estimate | None:
+    """The mean of second minus first over the items that both have, or None if they share none."""
+    differences = [second[item] - first[item] for item in sorted(first.keys() & second.keys())]
+    return _student(differences, confidence) if differences else None

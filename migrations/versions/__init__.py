@@ -1,0 +1,1 @@
+"""One revision a file, named `NNNN_what.py`."""

@@ -1,0 +1,90 @@
+"""What every recipe has, whatever its method."""
+
+from typing import ClassVar, Literal
+
+from pydantic import Field
+
+from lineal.methods.settings import Settings
+
+
+class RunnerSettings(Settings):
+    kind: Literal["local", "ray"] = "local"
+    """Where shards run: on this machine, or on Ray (the `ray` extra)."""
+    workers: int = Field(1, ge=1)
+    """Shards that run at once. With the local runner, more than one means a process for each."""
+    address: str | None = None
+    """The Ray cluster's address. Without one, a cluster starts on this machine."""
+    cpus: float = Field(1, gt=0)
+    """CPUs that a shard asks Ray for."""
+    gpus: float = Field(0, ge=0)
+    """GPUs that a shard asks Ray for."""
+    retries: int = Field(2, ge=0)
+    """The error budget: how often a stage's shards are tried again after an outage before the round stops."""
+
+
+class GateSettings(Settings):
+    enabled: bool = False
+    """Keep the head where it is when a new checkpoint is significantly worse than its parent."""
+    metric: str | None = None
+    """The held-out metric to compare, where higher is better. By default the method's headline metric."""
+    confidence: float = Field(0.95, gt=0.5, lt=1)
+    """The round is gated when the paired interval at this level lies wholly below zero."""
+
+
+class RetentionSettings(Settings):
+    optimizer_states: int | None = Field(None, ge=1)
+    """After each round, keep optimizer state for only this many of the branch's last rounds. By default, all."""
+    weights: int | None = Field(None, ge=1)
+    """The same for weights. What any head, fork or unfinished round needs is always kept."""
+    free_gigabytes: float = Field(1, ge=0)
+    """A round starts only if a local store has this much room beyond what its checkpoint will take."""
+
+
+class ScheduleSettings(Settings):
+    pause_after: int = Field(3, ge=1)
+    """A schedule pauses after this many failed or gated ticks in a row."""
+
+
+class Exclusions(Settings):
+    sources: tuple[str, ...] = ()
+    """SHA-256 hashes of source files that give no training data."""
+    records: tuple[str, ...] = ()
+    """Ids of games and puzzles, and names of tasks, that give none."""
+    phrases: tuple[str, ...] = ()
+    """An explanation that contains one of these, in any letter case, is dropped."""
+
+
+class Recipe(Settings):
+    """A method subclasses this, adds its own sections, and fills in the class variables."""
+
+    FLOWS: ClassVar[str]
+    """The module that makes rounds: see `lineal.flows.method.Method`."""
+    LINEAGE: ClassVar[str]
+    """The module that replays them: see `lineal.lineage.method.MethodLineage`."""
+    RULES_VERSION: ClassVar[int]
+    """Rises when the same evidence would lead to another decision."""
+    HEADLINE: ClassVar[str]
+    """The held-out metric that the gate compares."""
+    SHOWN: ClassVar[dict[str, str]]
+    """The metrics in the table of `status`, each with its format, such as ".1%" or ".0f". Those stored as
+    `baseline/NAME/METRIC` make a row of their own."""
+    FIXED: ClassVar[tuple[str, ...]] = ()
+    """Keys and sections that only round 0 reads, so that a later change to them is refused."""
+    OPERATIONAL: ClassVar[tuple[str, ...]] = ("rounds", "runner", "gate", "retention", "schedule")
+    """Keys and sections that change no result, and so may change within a round."""
+    FLAGS: ClassVar[dict[str, str]] = {}
+    """The keys behind `run`'s file flags (games, puzzles, positions, tasks). Each holds a list of paths."""
+
+    method: str
+    """`queen`, `depgpo`, or the `module:object` of your own recipe class."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Every random choice derives from this, the round's number and its attempt."""
+    rounds: int = Field(1, ge=0)
+    """The last round: where `run` stops unless told otherwise, and where a schedule pauses."""
+    threads: int = Field(2, ge=1)
+    """CPU threads of a model. It is part of the recipe because sums, and so samples, depend on it."""
+    runner: RunnerSettings = RunnerSettings()
+    gate: GateSettings = GateSettings()
+    retention: RetentionSettings = RetentionSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    exclude: Exclusions = Exclusions()

@@ -1,0 +1,65 @@
+"""One real workspace for the whole session: Postgres, a Prefect server and MLflow, started on first need."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from click.testing import CliRunner
+
+SWITCHES = ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LINEAL_STORE")
+
+
+def pytest_configure():
+    for name in SWITCHES:  # Tests must never write to a developer's shared services.
+        os.environ.pop(name, None)
+    os.environ["PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"] = "CRITICAL"
+    os.environ["DO_NOT_TRACK"] = os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def workspace():
+    """Its path is long, has spaces and lies under a private folder."""
+    from lineal.workspace.services import down
+    from lineal.workspace.settings import current_workspace
+
+    private = Path(tempfile.mkdtemp(prefix="lineal-tests-"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LINEAL_HOME", str(private / ("a long name " * 9).strip() / "workspace"))
+        yield current_workspace()
+        if "prefect" in sys.modules:
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
+
+            EventsWorker.drain_all(timeout=10)
+            APILogWorker.drain_all(timeout=10)
+        down()
+    shutil.rmtree(private, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def lineal(workspace):
+    """Runs the command line in this process. It must exit with `expect`; pass None to allow any status."""
+    from lineal.cli.main import lineal as command
+
+    def invoke(*arguments, expect=0, input=None):
+        result = CliRunner().invoke(command, [*map(str, arguments)], input=input, catch_exceptions=False)
+        assert expect in (None, result.exit_code), result.output
+        parsed = json.loads(result.stdout) if "--json" in arguments and result.stdout else None
+        return SimpleNamespace(
+            exit_code=result.exit_code, stdout=result.stdout, stderr=result.stderr, json=parsed
+        )
+
+    return invoke
+
+
+@pytest.fixture(scope="session")
+def sql(workspace):
+    """Runs a read-only query, and gives its rows as dicts."""
+    from lineal.lineage.queries import query
+
+    return lambda statement: query(statement).records()

@@ -1,0 +1,131 @@
+"""Opens Lineal's database: starts the embedded one on first need, and keeps its schema current."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, text
+from sqlalchemy.engine import ExceptionContext
+
+from lineal.methods.errors import InputError, Outage
+from lineal.migrations import VERSION_TABLE, known_revisions
+from lineal.workspace.postgres import embedded_url, start_postgres
+from lineal.workspace.settings import Workspace, current_workspace, masked
+
+log = logging.getLogger(__name__)
+
+_MIGRATION_LOCK = 0x4C494E30
+
+
+def database_url(workspace: Workspace) -> URL:
+    """As libpq takes it, without a driver's name."""
+    try:
+        url = make_url(workspace.database_url or embedded_url(workspace, "lineal"))
+    except (exc.ArgumentError, ValueError):
+        raise InputError(
+            "LINEAL_DATABASE_URL is not a URL like postgresql://user:password@host/database."
+        ) from None
+    if url.get_backend_name() not in ("postgresql", "postgres"):
+        raise InputError(f"LINEAL_DATABASE_URL must name a Postgres database, not {url.get_backend_name()}.")
+    return url.set(drivername="postgresql")
+
+
+def _first_line(error: BaseException) -> str:
+    return masked(str(getattr(error, "orig", error)).strip().partition("\n")[0])
+
+
+def _as_outage(context: ExceptionContext) -> None:
+    if not context.is_pre_ping and (context.is_disconnect or context.connection is None):
+        raise Outage(f"The database is out of reach: {_first_line(context.original_exception)}")
+
+
+def connect(workspace: Workspace) -> Engine:
+    """An engine on a database that answers, whatever the state of its schema."""
+    url = database_url(workspace)
+    if workspace.database_url is None:
+        start_postgres(workspace)
+    timeout = {} if "connect_timeout" in url.query else {"connect_timeout": 10}
+    engine = create_engine(url.set(drivername="postgresql+psycopg"), pool_pre_ping=True, connect_args=timeout)
+    try:
+        engine.connect().close()
+    except exc.DBAPIError as error:
+        raise InputError(
+            f"The database {masked(url)} cannot be reached: {_first_line(error)}. Check LINEAL_DATABASE_URL, or unset "
+            "it to use the workspace's own."
+        ) from None
+    event.listen(engine, "handle_error", _as_outage)
+    return engine
+
+
+def revision_of(connection: Connection) -> str | None:
+    """None for an empty database."""
+    if connection.scalar(text("SELECT to_regclass(:name)"), {"name": VERSION_TABLE}) is None:
+        return None
+    revision: str | None = connection.scalar(text(f"SELECT version_num FROM {VERSION_TABLE}"))
+    if revision is not None and revision not in known_revisions():
+        raise InputError(
+            f"The database has schema {revision}, and this Lineal knows only up to {known_revisions()[-1]}. "
+            "Upgrade Lineal, or restore a backup from before the database was migrated."
+        )
+    return revision
+
+
+def migrate(workspace: Workspace, engine: Engine, *, asked: bool = False) -> None:
+    """The embedded database migrates by itself, after a backup. A shared one in use waits to be asked."""
+    newest = known_revisions()[-1]
+    with engine.begin() as connection:
+        if revision_of(connection) == newest:
+            return
+        connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+        if (revision := revision_of(connection)) == newest:
+            return
+        if revision is not None and workspace.database_url is None:
+            from lineal.workspace.dumps import dump_database
+
+            backup = workspace.folder("backups") / f"before-schema-{newest}.dump"
+            dump_database(workspace, database_url(workspace), backup)
+            log.info(
+                "Migrating the database from schema %s to %s. A backup is in %s", revision, newest, backup
+            )
+        elif revision is not None and not asked:
+            raise InputError(
+                f"The shared database has schema {revision}, and this Lineal needs {newest}. Back it up, stop its "
+                "other users, and run `lineal workspace migrate`."
+            )
+        from lineal.migrations.upgrade import upgrade
+
+        upgrade(connection)
+
+
+@functools.cache
+def _opened(workspace: Workspace) -> Engine:
+    engine = connect(workspace)
+    migrate(workspace, engine)
+    return engine
+
+
+def database() -> Engine:
+    """The current workspace's database, ready for use."""
+    return _opened(current_workspace())
+
+
+def reopen_database() -> Engine:
+    """The same for a process that may have outlived the embedded cluster: starts that again."""
+    if (workspace := current_workspace()).database_url is None:
+        start_postgres(workspace)
+    return database()
+
+
+def has_database() -> bool:
+    """Whether there is one to open, so that a mere question need not create a workspace."""
+    workspace = current_workspace()
+    return workspace.database_url is not None or (workspace.home / "postgres").exists()
+
+
+@contextmanager
+def reading() -> Iterator[Connection]:
+    """A read-only connection that sees one moment of the database."""
+    options = {"postgresql_readonly": True, "isolation_level": "REPEATABLE READ"}
+    with database().connect().execution_options(**options) as connection:
+        yield connection

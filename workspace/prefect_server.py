@@ -1,0 +1,76 @@
+"""The embedded Prefect server. This module starts it and finds it, without importing Prefect."""
+
+import logging
+import os
+import secrets
+import sys
+
+from lineal.workspace.daemons import Daemon, answers, exclusively
+from lineal.workspace.postgres import embedded_url, start_postgres
+from lineal.workspace.settings import QUIET, Workspace
+
+log = logging.getLogger(__name__)
+
+
+def prefect_secret(workspace: Workspace) -> str:
+    """`user:password`, for the API and for the login of Prefect's pages."""
+    path = workspace.folder("prefect") / "secret"
+    with exclusively(workspace, "secret"):
+        if not path.exists() or not path.read_text():
+            path.touch(mode=0o600)
+            path.write_text(f"lineal:{secrets.token_urlsafe(24)}")
+        return path.read_text()
+
+
+def launch_prefect(workspace: Workspace) -> None:
+    """Starts the embedded server without waiting for it, so that the caller can load its own imports."""
+    daemon = Daemon(workspace, "prefect")
+    if workspace.prefect_url:
+        return
+    start_postgres(workspace)
+    with exclusively(workspace, "prefect"):
+        if daemon.process():
+            return
+        log.info("Starting the workspace's Prefect server")
+        port, home = daemon.port(), workspace.folder("prefect")
+        environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")},
+            **QUIET,
+            "PREFECT_HOME": str(home),
+            "PREFECT_API_URL": f"http://127.0.0.1:{port}/api",
+            "PREFECT_SERVER_API_AUTH_STRING": prefect_secret(workspace),
+            "PREFECT_SERVER_DATABASE_CONNECTION_URL": embedded_url(workspace, "prefect", "asyncpg"),
+            "PREFECT_SERVER_DATABASE_TIMEOUT": "120",
+            "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "true",
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "20",
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+        }
+        serve = [
+            sys.executable,
+            "-m",
+            "prefect",
+            "server",
+            "start",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            str(port),
+        ]
+        daemon.launch(serve, environment)
+
+
+def prefect_environment(workspace: Workspace) -> dict[str, str]:
+    """What a client needs to reach the workspace's Prefect, once that answers."""
+    if workspace.prefect_url:
+        return {"PREFECT_API_URL": workspace.prefect_url}
+    launch_prefect(workspace)
+    daemon = Daemon(workspace, "prefect")
+    api = f"http://127.0.0.1:{daemon.port()}/api"
+    daemon.wait_until(lambda: answers(f"{api}/health"))
+    return {
+        "PREFECT_API_URL": api,
+        "LINEAL_EMBEDDED_PREFECT_API_URL": api,
+        "PREFECT_API_AUTH_STRING": prefect_secret(workspace),
+        "PREFECT_HOME": str(workspace.folder("prefect")),
+    }

@@ -1,0 +1,108 @@
+"""Starts and stops a workspace's servers together."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from lineal.workspace.daemons import Daemon, answers, exclusively
+from lineal.workspace.database import reopen_database
+from lineal.workspace.mirror import mlflow_client, tracking_uri
+from lineal.workspace.postgres import stop_postgres
+from lineal.workspace.prefect_server import launch_prefect, prefect_environment
+from lineal.workspace.settings import Workspace, current_workspace
+
+WORK_POOL = "lineal"
+_STOP_ORDER = ("worker", "ui", "mlflow", "prefect")
+
+
+def client_environment() -> dict[str, str]:
+    """The variables under which `prefect`, `mlflow` and `lineal` all use this workspace."""
+    workspace = current_workspace()
+    reopen_database()
+    found = {**workspace.environment(), **prefect_environment(workspace)}
+    if workspace.mlflow_url is None:
+        found["MLFLOW_TRACKING_URI"] = found["LINEAL_EMBEDDED_MLFLOW_TRACKING_URI"] = tracking_uri(workspace)
+    return found
+
+
+def _launch(workspace: Workspace, name: str, arguments: Sequence[str], **variables: str) -> Daemon:
+    """Runs `python -m` with these arguments, in which PORT stands for the server's own."""
+    daemon = Daemon(workspace, name)
+    with exclusively(workspace, name):
+        if not daemon.process():
+            command = [str(daemon.port()) if argument == "PORT" else argument for argument in arguments]
+            environment = {**os.environ, **workspace.environment(), **variables}
+            daemon.launch([sys.executable, "-P", "-m", *command], environment, cwd=os.getcwd())
+    return daemon
+
+
+def start_worker() -> None:
+    """The Prefect worker that runs scheduled rounds. It makes its work pool if there is none."""
+    workspace = current_workspace()
+    arguments = [
+        "prefect",
+        "worker",
+        "start",
+        "--pool",
+        WORK_POOL,
+        "--type",
+        "process",
+        "--install-policy",
+        "never",
+    ]
+    daemon = Daemon(workspace, "worker")
+    seen = 0 if daemon.process() or not daemon.log.exists() else daemon.log.stat().st_size
+    _launch(workspace, "worker", arguments, **prefect_environment(workspace))
+    daemon.wait_until(lambda: b"started!" in daemon.log.read_bytes()[seen:])
+
+
+def start_mlflow_pages() -> None:
+    workspace = current_workspace()
+    if workspace.mlflow_url is None:
+        mlflow_client()
+        arguments = [
+            "mlflow",
+            "server",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "PORT",
+            "--workers",
+            "1",
+            "--no-serve-artifacts",
+        ]
+        stores = [
+            "--backend-store-uri",
+            tracking_uri(workspace),
+            "--default-artifact-root",
+            workspace.folder("mlflow").as_uri(),
+        ]
+        daemon = _launch(workspace, "mlflow", arguments + stores, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+        daemon.wait_until(lambda: answers(f"{daemon.url()}/health"))
+
+
+def addresses() -> dict[str, str | None]:
+    """Where each service's pages are, or None if they are not up."""
+    workspace = current_workspace()
+    shared_mlflow = workspace.mlflow_url if (workspace.mlflow_url or "").startswith("http") else None
+    return {
+        "prefect": (workspace.prefect_url or "").rstrip("/").removesuffix("/api")
+        or Daemon(workspace, "prefect").url(),
+        "mlflow": shared_mlflow or Daemon(workspace, "mlflow").url(),
+    }
+
+
+def up() -> dict[str, str | None]:
+    """Starts what is not running: the database, Prefect, its worker and the web pages."""
+    reopen_database()
+    launch_prefect(current_workspace())
+    start_mlflow_pages()
+    start_worker()
+    return addresses()
+
+
+def down() -> list[str]:
+    """Stops all that the workspace started, and names it. Shared services are left alone."""
+    workspace = current_workspace()
+    stopped = [name for name in _STOP_ORDER if Daemon(workspace, name).stop()]
+    return [*stopped, "postgres"] if stop_postgres(workspace) else stopped

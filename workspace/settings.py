@@ -1,0 +1,77 @@
+"""Where a workspace is, and which of its parts are switched to shared services."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from lineal.methods.errors import InputError
+
+QUIET = {
+    "DO_NOT_TRACK": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+"""Turns third-party telemetry off."""
+
+_PASSWORDS = re.compile(r"(?<=://)([^:/@\s]*:)\S*(?=@)|((?:password|secret|token)=)[^&\s]*", re.IGNORECASE)
+
+
+def masked(text: object) -> str:
+    """The text with the passwords in its URLs hidden."""
+    return _PASSWORDS.sub(lambda match: f"{match[1] or match[2]}***", str(text))
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A part whose URL is None is embedded under `home`."""
+
+    home: Path
+    database_url: str | None = None
+    prefect_url: str | None = None
+    mlflow_url: str | None = None
+    store_url: str | None = None
+
+    def folder(self, name: str) -> Path:
+        """A folder of the workspace, made on first use."""
+        try:
+            if not self.home.is_dir():
+                self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self.home / ".gitignore").write_text("*\n")
+            (self.home / name).mkdir(exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"The workspace {self.home} cannot be written: {error.strerror}. Set LINEAL_HOME to a folder of yours."
+            ) from None
+        return self.home / name
+
+    def environment(self) -> dict[str, str]:
+        """The variables under which another process finds this same workspace."""
+        switches = {
+            "LINEAL_DATABASE_URL": self.database_url,
+            "PREFECT_API_URL": self.prefect_url,
+            "MLFLOW_TRACKING_URI": self.mlflow_url,
+            "LINEAL_STORE": self.store_url,
+        }
+        return {
+            "LINEAL_HOME": str(self.home),
+            **QUIET,
+            **{name: url for name, url in switches.items() if url},
+        }
+
+
+def current_workspace() -> Workspace:
+    """The workspace that the environment names."""
+    home = Path(os.environ.get("LINEAL_HOME") or ".lineal").expanduser().resolve()
+
+    def switch(name: str) -> str | None:
+        # `lineal env` exports the embedded services' own addresses, and marks them as such.
+        value = os.environ.get(name) or None
+        return None if value == os.environ.get(f"LINEAL_EMBEDDED_{name}") else value
+
+    return Workspace(
+        home, *map(switch, ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LINEAL_STORE"))
+    )

@@ -1,0 +1,148 @@
+"""The checkpoint store: files under their content hash, and the snapshots of unfinished training."""
+
+import os
+import posixpath
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import UUID
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from lineal.db.checkpoints import StoredFile
+from lineal.methods.errors import InputError, Outage, RunError
+from lineal.methods.hashing import file_hash
+from lineal.workspace.settings import Workspace, current_workspace, masked
+
+
+class Store:
+    """`blobs/` holds checkpoints' files. `runs/KEY/` holds all that a training run has written but not finished."""
+
+    def __init__(self, workspace: Workspace | None = None) -> None:
+        self.workspace = workspace or current_workspace()
+        self.url = self.workspace.store_url or str(self.workspace.folder("store"))
+        try:
+            self.fs, self.root = fsspec.core.url_to_fs(self.url)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"LINEAL_STORE ({masked(self.url)}) cannot be used: {masked(error)}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+
+    def blob(self, sha256: str) -> str:
+        return f"{self.root}/blobs/{sha256[:2]}/{sha256}"
+
+    def _run(self, key: UUID) -> str:
+        return f"{self.root}/runs/{key}"
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Outage(
+                f"The checkpoint store {masked(self.url)} cannot be written: {masked(error.strerror or error)}. "
+                "Make room (`lineal workspace prune`) or mend it, then run the same command again."
+            ) from None
+
+    def _put(self, source: Path, target: str) -> None:
+        self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
+        self.fs.put_file(str(source), target)
+        if self.is_local:
+            with open(
+                target, "rb"
+            ) as file:  # The row that names this file must not outlast it in a power cut.
+                os.fsync(file.fileno())
+
+    def add_file(self, source: Path, sha256: str, key: UUID) -> None:
+        """Puts a file under its hash, whole or not at all, by way of the run `key`'s folder."""
+        target, partial = self.blob(sha256), f"{self._run(key)}/incoming"
+        with self._writing():
+            if self.fs.exists(target) and (not self.is_local or file_hash(Path(target)) == sha256):
+                return
+            try:
+                self._put(source, partial)
+                self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
+                self.fs.mv(partial, target)
+            finally:
+                with suppress(OSError):
+                    self.fs.rm_file(partial)
+
+    def add(self, folder: Path, key: UUID) -> list[StoredFile]:
+        """Stores a folder's files, and returns its manifest."""
+        files = [StoredFile(name, file_hash(path), path.stat().st_size) for name, path in _files(folder)]
+        for file in files:
+            self.add_file(folder / file.path, file.sha256, key)
+        return files
+
+    def _place(self, source: str, target: Path, *, copy: bool = False) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if self.is_local and not copy:
+            target.symlink_to(source)
+        else:
+            self.fs.get_file(source, str(target))
+
+    def write_out(self, files: Sequence[StoredFile], folder: Path, *, copy: bool = True) -> None:
+        """Lays a manifest's files out in `folder`, checking each against its hash."""
+        for file in files:
+            if not self.fs.exists(self.blob(file.sha256)):
+                raise RunError(
+                    f"{file.path} ({file.sha256[:12]}) is missing from the store {masked(self.url)}."
+                )
+            self._place(self.blob(file.sha256), folder / file.path, copy=copy)
+            if file_hash(folder / file.path) != file.sha256:
+                raise RunError(
+                    f"{file.path} is damaged in the store: {masked(self.blob(file.sha256))}. Restore a backup."
+                )
+
+    @contextmanager
+    def checkout(self, files: Sequence[StoredFile]) -> Iterator[Path]:
+        """A folder to load from, and not to write in."""
+        with tempfile.TemporaryDirectory(prefix="lineal-checkout-") as folder:
+            self.write_out(files, Path(folder), copy=False)
+            yield Path(folder)
+
+    def add_snapshot(self, key: UUID, step: int, folder: Path) -> None:
+        """A snapshot counts only once the database names its step."""
+        with self._writing():
+            self._remove(f"{self._run(key)}/{step}")
+            for name, path in _files(folder):
+                self._put(path, f"{self._run(key)}/{step}/{name}")
+
+    @contextmanager
+    def snapshot(self, key: UUID, step: int) -> Iterator[Path | None]:
+        """None if it is gone, as after a restore."""
+        prefix = f"{self._run(key)}/{step}"
+        self.fs.invalidate_cache()
+        names = self.fs.find(prefix)
+        with tempfile.TemporaryDirectory(prefix="lineal-snapshot-") as folder:
+            for name in names:
+                self._place(name, Path(folder, posixpath.relpath(name, prefix)))
+            yield Path(folder) if names else None
+
+    def clear_run(self, key: UUID, keep_step: int | None = None) -> None:
+        if keep_step is None:
+            self._remove(self._run(key))
+            return
+        for name in self.fs.ls(self._run(key), detail=False):
+            if posixpath.basename(name.rstrip("/")) != str(keep_step):
+                self._remove(name)
+
+    def _remove(self, path: str) -> None:
+        with suppress(FileNotFoundError):
+            self.fs.rm(path, recursive=True)
+
+    def free_bytes(self) -> int | None:
+        """None where the store is not a local disk."""
+        if not self.is_local:
+            return None
+        with self._writing():
+            self.fs.makedirs(self.root, exist_ok=True)
+        return shutil.disk_usage(self.root).free
+
+
+def _files(folder: Path) -> list[tuple[str, Path]]:
+    return [
+        (path.relative_to(folder).as_posix(), path) for path in sorted(folder.rglob("*")) if path.is_file()
+    ]
