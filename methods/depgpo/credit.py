@@ -6,6 +6,7 @@ docs/credit.md states the rules, and marks those that settle what the paper leav
 import math
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Literal, NamedTuple
 
 from lineal.methods.depgpo.evidence import Evidence
@@ -173,10 +174,9 @@ def _written_lines(
         if marker:
             lines.append(WrittenLine(path, None, b"", marker, ids[0] in reaching, reaching.get(ids[0])))
         else:
-            lines += [
-                WrittenLine(path, place + 1, text, None, line in reaching, reaching.get(line))
-                for line, place, text in zip(ids, places, texts, strict=True)
-            ]
+            numbers, reaches = [place + 1 for place in places], map(reaching.__contains__, ids)
+            columns = zip(repeat(path), numbers, texts, repeat(None), reaches, map(reaching.get, ids))
+            lines += map(WrittenLine._make, columns)
     return tuple(lines)
 
 
