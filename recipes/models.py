@@ -1,5 +1,6 @@
 """Settings of the models, of their training and of sampling."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -54,7 +55,7 @@ class EncoderSettings(Settings):
     kind: str = Field(default="expert", pattern=r"^(expert|lc0|none|[\w.]+:\w+)$")
     """`expert` (a small transformer trained on the engine's labels), `lc0` (the network at `path`), `none`
     (the board goes into the prompt, as tokens), or the `module:object` of an `Encoder` class."""
-    path: str | None = Field(default=None, min_length=1)
+    path: Path | None = None
     """An Lc0 `.pb.gz` network, the folder of an expert trained before, or whatever a custom encoder reads."""
     layers: int = Field(default=2, ge=1, le=128)
     """Layers of the expert. A dry run also takes them for a network that it does not open."""

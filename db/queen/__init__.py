@@ -1,0 +1,1 @@
+"""Queen's tables, and their writers and readers."""

@@ -1,0 +1,136 @@
+"""Turns the rules' decisions into rows. The writer and replay both use these, so they cannot drift apart."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import chess
+from sqlalchemy import Connection, Table
+
+from lineal.db.bulk import copy_rows, reserve_ids, storable
+from lineal.db.queen.tables import children, claims, examples, merges, roots
+from lineal.methods.queen.decisions import Child, Decision
+from lineal.methods.queen.explanation import parse_explanation
+from lineal.methods.queen.facts import Claim
+from lineal.methods.queen.positions import position_key
+
+Values = dict[str, Any]
+
+
+def root_values(decision: Decision) -> Values:
+    return {
+        "depth": decision.depth,
+        "fen": decision.fen,
+        "text": decision.text and storable(decision.text),
+        "cp": decision.score.cp,
+        "mate": decision.score.mate,
+        "engine_move": decision.engine_move,
+        "outcome": decision.outcome,
+        "reason": storable(decision.reason),
+        "call_id": decision.call_id,
+    }
+
+
+def child_values(child: Child) -> Values:
+    return {
+        "move": child.move,
+        "san": child.san,
+        "origin": child.origin,
+        "fen": child.fen,
+        "cp": child.score.cp,
+        "mate": child.score.mate,
+        "loss": child.loss,
+        "text": child.text,
+        "stated_cp": child.evaluation and child.evaluation.cp,
+        "stated_mate": child.evaluation and child.evaluation.mate,
+        "reply": child.reply,
+        "reply_loss": child.reply_loss,
+    }
+
+
+def merge_values(decision: Decision) -> Values:
+    assert decision.merge is not None
+    fork = decision.merge.fork
+    return {
+        "text": decision.merge.text and storable(decision.merge.text),
+        "call_id": decision.merge.call_id,
+        "kept": decision.outcome == "kept",
+        "fork_ply": fork and fork.ply,
+        "merged_move": fork and fork.merged_move,
+        "original_move": fork and fork.original_move,
+        "merged_win_rate": fork and fork.merged_win_rate,
+        "original_win_rate": fork and fork.original_win_rate,
+    }
+
+
+def claim_values(claim: Claim) -> Values:
+    return {
+        "kind": claim.kind,
+        "sentence": storable(claim.sentence),
+        "moves": " ".join(claim.moves),
+        "holds": claim.holds,
+        "reason": storable(claim.reason),
+    }
+
+
+def example_values(decision: Decision) -> Values:
+    assert decision.example is not None
+    board, text = chess.Board(decision.fen), storable(decision.example)
+    return {
+        "fen": decision.fen,
+        "position_key": position_key(board),
+        "text": text,
+        "readable": parse_explanation(text).readable(board),
+    }
+
+
+def write_decisions(
+    connection: Connection, round_id: int, chains: Sequence[tuple[int, Sequence[Decision]]]
+) -> None:
+    """Stores each sample's chain of roots, given with the sample's id."""
+    every = [decision for _, chain in chains for decision in chain]
+    root_ids = iter(reserve_ids(connection, roots, len(every)))
+    child_ids = iter(reserve_ids(connection, children, sum(len(decision.children) for decision in every)))
+    merge_ids = iter(reserve_ids(connection, merges, sum(decision.merge is not None for decision in every)))
+    rows: dict[Table, list[Values]] = {table: [] for table in (roots, children, merges, claims, examples)}
+    for sample_id, chain in chains:
+        came_from = None
+        for decision in chain:
+            root_id, own = next(root_ids), [next(child_ids) for _ in decision.children]
+            merge_id = next(merge_ids) if decision.merge else None
+            rows[roots].append(
+                {
+                    "id": root_id,
+                    "round_id": round_id,
+                    "sample_id": sample_id,
+                    "from_child_id": came_from,
+                    **root_values(decision),
+                }
+            )
+            for place, child in enumerate(decision.children):
+                rows[children].append(
+                    {"id": own[place], "root_id": root_id, "place": place, **child_values(child)}
+                )
+            if decision.merge:
+                rows[merges].append(
+                    {
+                        "id": merge_id,
+                        "root_id": root_id,
+                        "chosen_child_id": own[decision.merge.chosen],
+                        **merge_values(decision),
+                    }
+                )
+            for number, claim in enumerate(decision.claims):
+                rows[claims].append({"root_id": root_id, "number": number, **claim_values(claim)})
+            if decision.example is not None:
+                rows[examples].append(
+                    {
+                        "round_id": round_id,
+                        "root_id": root_id,
+                        "merge_id": merge_id,
+                        **example_values(decision),
+                    }
+                )
+            came_from = None if decision.recurse_into is None else own[decision.recurse_into]
+    for table, written in rows.items():
+        if written:
+            copy_rows(connection, table, list(written[0]), (list(row.values()) for row in written))

@@ -1,0 +1,71 @@
+"""Stored engine results."""
+
+from collections.abc import Iterable, Mapping
+
+from sqlalchemy import Connection, select, text
+from sqlalchemy.dialects.postgresql import insert
+
+from lineal.db.bulk import copy_missing
+from lineal.db.queen.tables import engine_lines, engines
+from lineal.db.tables import components
+from lineal.methods.queen.scores import Line, Lines, Score, Search
+
+
+def canonical(search: Search) -> Search:
+    """Without the move number, which no engine looks at."""
+    return Search(search.fen.rpartition(" ")[0], search.nodes, search.lines)
+
+
+def register_engine(connection: Connection, identity: str, name: str) -> int:
+    connection.execute(insert(engines).values(identity=identity, name=name).on_conflict_do_nothing())
+    return int(connection.execute(select(engines.c.id).where(engines.c.identity == identity)).scalar_one())
+
+
+def engine_of(connection: Connection, round_id: int) -> int | None:
+    """The engine that a round ran with."""
+    query = select(engines.c.id).join(components, components.c.identity == engines.c.identity)
+    found: int | None = connection.scalar(
+        query.where(components.c.round_id == round_id, components.c.role == "engine")
+    )
+    return found
+
+
+# OFFSET 0 keeps this an index probe for each search, also while the table's statistics are stale.
+_READ = text("""
+SELECT wanted.place, l.cp, l.mate, l.moves
+FROM unnest(CAST(:positions AS text[]), CAST(:nodes AS int[]), CAST(:lines AS smallint[]))
+         WITH ORDINALITY AS wanted(position, nodes, lines, place),
+     LATERAL (SELECT * FROM engine_lines l
+              WHERE (l.position, l.nodes, l.lines, l.engine_id) = (wanted.position, wanted.nodes, wanted.lines, :engine)
+              OFFSET 0) l
+ORDER BY wanted.place, l.rank
+""")
+
+
+def read_searches(connection: Connection, engine_id: int, searches: Iterable[Search]) -> dict[Search, Lines]:
+    """Those of the `canonical` searches that are stored."""
+    if not (wanted := list(dict.fromkeys(searches))):
+        return {}
+    positions, nodes, lines = map(list, zip(*wanted, strict=True))
+    found: dict[Search, Lines] = {}
+    values = {"positions": positions, "nodes": nodes, "lines": lines, "engine": engine_id}
+    for place, cp, mate, moves in connection.execute(_READ, values):
+        search = wanted[place - 1]
+        found[search] = (*found.get(search, ()), Line(Score(cp, mate), tuple(moves.split())))
+    return found
+
+
+def write_searches(connection: Connection, engine_id: int, results: Mapping[Search, Lines]) -> None:
+    """`results` are keyed by `canonical` searches."""
+    rows = (
+        (*search, engine_id, rank, line.score.cp, line.score.mate, " ".join(line.moves))
+        for search, lines in results.items()
+        for rank, line in enumerate(lines)
+    )
+    if results:
+        copy_missing(
+            connection,
+            engine_lines,
+            ("position", "nodes", "lines", "engine_id", "rank", "cp", "mate", "moves"),
+            rows,
+        )

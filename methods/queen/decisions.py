@@ -1,0 +1,96 @@
+"""What the rules decide about a root, with the reasons. These records map one to one onto rows."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from lineal.methods.queen.facts import Claim
+from lineal.methods.queen.scores import Score
+
+OUTCOMES = {
+    "kept": "It became a training example.",
+    "recursed": "A child took its place as the root.",
+    "depth_limit": "It would have recursed past the depth limit, and was discarded.",
+    "held_out": "It would have recursed into a position that is held out for evaluation.",
+    "no_evaluation": "No child had a readable evaluation.",
+    "rejected_reply": "The chat model's reply was empty, cut off or unreadable, or named a move that no child gave.",
+    "illegal_line": "Its line, best move or a candidate is illegal.",
+    "worse_line": "At the first difference from the model's own line, the merged move is worse.",
+    "mistake": "Its best move, or a move of the teacher's line, is a mistake.",
+    "evaluation_off": "The children's evaluation is too far from the engine's.",
+    "false_claim": "Its prose says something that is not true of the board.",
+    "excluded": "It contains a phrase that the recipe excludes.",
+}
+
+
+@dataclass(slots=True)
+class Child:
+    move: str
+    """In UCI notation."""
+    san: str
+    origin: Literal["model", "injected", "filled"]
+    fen: str
+    score: Score
+    """The engine's, for the side to move in the child."""
+    loss: float
+    """What the move loses against the root's best."""
+    text: str | None = None
+    """None where the game is over."""
+    evaluation: Score | None = None
+    """The child's own, or the result of a finished game."""
+    reply: str | None = None
+    """The child's best move in UCI notation, if it is legal."""
+    reply_loss: float | None = None
+    """What that loses: 1 if it is illegal or missing, None where the game is over."""
+
+
+@dataclass(frozen=True, slots=True)
+class Fork:
+    """The first difference between the merged line and the root's own."""
+
+    ply: int
+    """Counted from 0."""
+    merged_move: str
+    original_move: str | None
+    """None if it is illegal."""
+    merged_win_rate: float | None = None
+    """For the side that plays it."""
+    original_win_rate: float | None = None
+
+
+@dataclass(slots=True)
+class Merge:
+    chosen: int
+    """The place among the children of the one that the best move leads to."""
+    text: str | None
+    """None if the merger's reply was rejected."""
+    call_id: int | None = None
+    fork: Fork | None = None
+
+
+@dataclass(slots=True)
+class Decision:
+    fen: str
+    depth: int
+    text: str | None
+    """The model's own explanation of the root, or the teacher's."""
+    score: Score
+    engine_move: str
+    outcome: str = "kept"
+    reason: str = ""
+    children: list[Child] = field(default_factory=list)
+    recurse_into: int | None = None
+    merge: Merge | None = None
+    claims: list[Claim] = field(default_factory=list)
+    call_id: int | None = None
+    """The teacher's call."""
+
+    @property
+    def example(self) -> str | None:
+        if self.outcome != "kept":
+            return None
+        return self.merge.text if self.merge else self.text
+
+    def ends(self, outcome: str, reason: str) -> "Decision":
+        assert outcome in OUTCOMES
+        self.outcome, self.reason = outcome, reason
+        return self

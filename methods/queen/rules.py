@@ -1,0 +1,220 @@
+"""One round's rules for one root: generate, recurse, merge, filter.
+
+Where the paper is silent: a tie between children goes to the earlier candidate, and a trigger that compares two
+children recurses into the one whose evaluation is further from the engine's.
+"""
+
+from dataclasses import replace
+
+import chess
+
+from lineal.methods.queen.decisions import Child, Decision, Merge
+from lineal.methods.queen.explanation import CANDIDATES, Explanation, parse_explanation
+from lineal.methods.queen.filters import Context, check_prose, first_difference, how_much_worse, illegal_part
+from lineal.methods.queen.merger import template_merger
+from lineal.methods.queen.needs import Ask, Rule, Text, best_lines, line_losses, lost
+from lineal.methods.queen.positions import after, final_score, position_key
+from lineal.methods.queen.prompts import merger_messages
+from lineal.methods.queen.replies import Rejection, read_merge
+from lineal.methods.queen.scores import Line, Search
+from lineal.methods.queen.teacher import written_score
+from lineal.methods.queen.tokens import read_line, read_move
+
+_Trigger = tuple[int, str]
+"""The child to recurse into, and why."""
+
+
+def mine(fen: str, context: Context) -> Rule[list[Decision]]:
+    """A sampled position's root, and those that it recursed into."""
+    (text,) = yield [Text(fen)]
+    chain = [(yield from decide(fen, 0, text, context))]
+    while (place := chain[-1].recurse_into) is not None:
+        child = chain[-1].children[place]
+        assert child.text is not None
+        chain.append((yield from decide(child.fen, len(chain), child.text, context)))
+    return chain
+
+
+def decide(fen: str, depth: int, text: str, context: Context) -> Rule[Decision]:
+    """What becomes of a root that the model has explained with `text`."""
+    board, own = chess.Board(fen), parse_explanation(text)
+    (best,) = yield from best_lines([board], context.nodes)
+    decision = Decision(fen, depth, text, best.score, best.moves[0])
+    decision.children = yield from _candidates(board, own, best, context)
+    explained = yield from _explain(decision.children, context)
+    ranking = sorted(range(len(explained)), key=lambda place: _rank(decision.children[place]))
+    trigger = _trigger(decision, ranking[0], context)
+    if trigger and _recurses(decision, trigger, context):
+        return decision
+    merged = yield from _merge(board, decision, ranking, explained, context)
+    if isinstance(merged, Decision):
+        return merged
+    return (yield from _filter(board, decision, merged, own, context))
+
+
+def _children(board: chess.Board, moves: list[chess.Move], best: Line, nodes: int) -> Rule[list[Child]]:
+    boards = [after(board, move) for move in moves]
+    lines = yield from best_lines(boards, nodes)
+    return [
+        Child(move.uci(), board.san(move), "model", child.fen(), line.score, lost(best, move, line.score))
+        for move, child, line in zip(moves, boards, lines, strict=True)
+    ]
+
+
+def _candidates(board: chess.Board, own: Explanation, best: Line, context: Context) -> Rule[list[Child]]:
+    wanted = min(CANDIDATES, board.legal_moves.count())
+    named = (read_move(board, written, board.turn) for written in own.promising[:CANDIDATES])
+    children = yield from _children(board, [*dict.fromkeys(filter(None, named))], best, context.nodes)
+    if all(child.loss >= context.rules.inject_at for child in children):
+        if len(children) == wanted:  # Otherwise the worst is one that was illegal or missing.
+            children.remove(max(reversed(children), key=lambda child: child.loss))
+        (injected,) = yield from _children(board, [chess.Move.from_uci(best.moves[0])], best, context.nodes)
+        children.append(replace(injected, origin="injected"))
+    if context.rules.fill and len(children) < wanted:
+        (lines,) = yield [Search(board.fen(), context.nodes, CANDIDATES)]
+        taken = {child.move for child in children}
+        moves = [chess.Move.from_uci(line.moves[0]) for line in lines if line.moves[0] not in taken]
+        filled = yield from _children(board, moves[: wanted - len(children)], best, context.nodes)
+        children += [replace(child, origin="filled") for child in filled]
+    return children
+
+
+def _explain(children: list[Child], context: Context) -> Rule[list[Explanation]]:
+    """Has the model explain each child on its own, and judges the move that it recommends there."""
+    boards = [chess.Board(child.fen) for child in children]
+    ends = [final_score(board) for board in boards]
+    texts = iter((yield [Text(child.fen) for child, end in zip(children, ends, strict=True) if not end]))
+    explained = []
+    for child, board, end in zip(children, boards, ends, strict=True):
+        child.text = None if end else next(texts)
+        explained.append(
+            parse_explanation(child.text) if child.text is not None else Explanation(evaluation=end)
+        )
+        child.evaluation = explained[-1].evaluation
+        if reply := read_move(board, explained[-1].best_move, board.turn):
+            child.reply = reply.uci()
+            (child.reply_loss,) = yield from line_losses(board, [reply], context.nodes)
+        elif not end:
+            child.reply_loss = 1.0
+    return explained
+
+
+def _rank(child: Child) -> tuple[int, int]:
+    """Worst for the opponent first, and last without an evaluation."""
+    return child.evaluation.order if child.evaluation else (2, 0)
+
+
+def _error(child: Child) -> float:
+    return abs(child.evaluation.win_rate - child.score.win_rate) if child.evaluation else 1.0
+
+
+def _trigger(decision: Decision, chosen: int, context: Context) -> _Trigger | None:
+    rules, children = context.rules, decision.children
+    playing = [place for place, child in enumerate(children) if child.text is not None]
+    if "mistake" in rules.recurse_on and playing:
+        worst = max(playing, key=lambda place: children[place].reply_loss or 0)
+        if (loss := children[worst].reply_loss or 0) >= rules.mistake:
+            fault = f"loses {loss:.2f}" if children[worst].reply else "is illegal or missing"
+            return worst, f"the best move after {children[worst].san} {fault}"
+    unread = [place for place in playing if children[place].evaluation is None]
+    if "malformed_evaluation" in rules.recurse_on and unread:
+        return unread[0], f"the evaluation after {children[unread[0]].san} cannot be read"
+    soundest = min(range(len(children)), key=lambda place: children[place].loss)
+    gap, suspects = (
+        children[chosen].loss - children[soundest].loss,
+        [p for p in (chosen, soundest) if p in playing],
+    )
+    if "wrong_choice" in rules.recurse_on and gap >= rules.choice_margin and suspects:
+        blamed = max(suspects, key=lambda place: _error(children[place]))
+        return blamed, f"the chosen {children[chosen].san} is {gap:.2f} below {children[soundest].san}"
+    if "wrong_value" in rules.recurse_on and chosen in playing and (value := children[chosen].evaluation):
+        off = abs(value.backed_up().win_rate - decision.score.win_rate)
+        if off >= rules.value_margin:
+            return chosen, f"the value backed up from {children[chosen].san} is {off:.2f} off"
+    return None
+
+
+def _recurses(decision: Decision, trigger: _Trigger, context: Context) -> bool:
+    """Ends the root, unless it is at the depth limit and is to be merged there."""
+    place, reason = trigger
+    if decision.depth >= context.rules.depth:
+        if context.rules.at_limit == "merge":
+            return False
+        decision.ends("depth_limit", reason)
+    elif position_key(chess.Board(decision.children[place].fen)) in context.held_out:
+        decision.ends("held_out", reason)
+    else:
+        decision.ends("recursed", reason).recurse_into = place
+    return True
+
+
+def _child_line(child: Child, explanation: Explanation, context: Context) -> Rule[Explanation]:
+    line = explanation.line or ((explanation.best_move,) if explanation.best_move else ())
+    line = line[: context.rules.line_plies - 1]
+    if context.rules.child_lines == "cut":
+        board = chess.Board(child.fen)
+        losses = yield from line_losses(board, read_line(board, line, board.turn), context.nodes)
+        line = line[
+            : next((ply for ply, loss in enumerate(losses) if loss >= context.rules.mistake), len(losses))
+        ]
+    return replace(explanation, line=line, best_move=explanation.best_move if line else None)
+
+
+def _merge(
+    board: chess.Board, decision: Decision, ranking: list[int], explained: list[Explanation], context: Context
+) -> Rule[Explanation | Decision]:
+    children = {}
+    for place in ranking:
+        child, explanation = decision.children[place], explained[place]
+        if (
+            place == ranking[0] or context.merger is not template_merger
+        ):  # Ours reads only the best child's line.
+            explanation = yield from _child_line(child, explanation, context)
+        children[chess.Move.from_uci(child.move)] = explanation
+    best = next(iter(children))
+    if children[best].evaluation is None:
+        return decision.ends("no_evaluation", "no child has a readable evaluation")
+    decision.merge = Merge(ranking[0], None)
+    if context.merger is not None:
+        return context.merger(board, children, context.rules)
+    messages = merger_messages(board, children, best)
+    (reply,) = yield [Ask(tuple((message["role"], message["content"]) for message in messages))]
+    decision.merge.call_id = reply.call_id
+    if reply.rejection:
+        return decision.ends("rejected_reply", reply.rejection)
+    merged = read_merge(board, children, best, reply.text)
+    if isinstance(merged, Rejection):
+        return decision.ends("rejected_reply", f"{merged.reason}: {merged.detail}")
+    return merged
+
+
+def _filter(
+    board: chess.Board, decision: Decision, merged: Explanation, own: Explanation, context: Context
+) -> Rule[Decision]:
+    rules, merge = context.rules, decision.merge
+    assert merge is not None
+    chosen = decision.children[merge.chosen]
+    assert chosen.evaluation is not None
+    if rules.evaluation == "engine":
+        merged = replace(merged, evaluation=written_score(decision.score, context.template))
+    merge.text = merged.text()
+    if fault := illegal_part(board, merged):
+        return decision.ends("illegal_line", fault)
+    merge.fork = yield from first_difference(board, merged.line, own.line, context.nodes)
+    if merge.fork and (worse := how_much_worse(merge.fork)) > rules.filter_margin:
+        reason = f"move {merge.fork.ply + 1} of the merged line is {worse:.3f} worse than the model's own"
+        again = "no_improvement" in rules.recurse_on and chosen.text is not None
+        if again and _recurses(decision, (merge.chosen, reason), context):
+            return decision
+        return decision.ends("worse_line", reason)
+    if rules.mistaken_best == "drop" and chosen.loss >= rules.mistake:
+        return decision.ends("mistake", f"its best move {chosen.san} loses {chosen.loss:.2f}")
+    off = abs(chosen.evaluation.backed_up().win_rate - decision.score.win_rate)
+    if rules.evaluation == "engine" and off >= rules.evaluation_margin:
+        return decision.ends("evaluation_off", f"the children's evaluation is {off:.3f} from the engine's")
+    if merge.fork is None:
+        return check_prose(decision, board, merged, context, "the merged line agrees with the model's own")
+    versus = "no worse than the model's own" if merge.fork.original_move else "legal, unlike the model's own"
+    return check_prose(
+        decision, board, merged, context, f"move {merge.fork.ply + 1} of the merged line is {versus}"
+    )

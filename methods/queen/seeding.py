@@ -1,0 +1,60 @@
+"""Round 0's rule: a teacher explains a position, and what is illegal or mistaken is dropped."""
+
+from typing import Protocol
+
+import chess
+
+from lineal.methods.hashing import derive_seed
+from lineal.methods.queen.decisions import Decision
+from lineal.methods.queen.explanation import CANDIDATES, Explanation
+from lineal.methods.queen.filters import Context, check_prose, illegal_part
+from lineal.methods.queen.needs import Ask, Rule, line_losses
+from lineal.methods.queen.prompts import teacher_messages
+from lineal.methods.queen.replies import Rejection, read_reply
+from lineal.methods.queen.scores import Lines, Search
+from lineal.methods.queen.teacher import TemplateSettings
+from lineal.methods.queen.tokens import read_line
+
+
+class Teacher(Protocol):
+    def __call__(
+        self, board: chess.Board, lines: Lines, settings: TemplateSettings, seed: int, /
+    ) -> Explanation:
+        """`lines` are the engine's best three. It must be pure: replay calls it again."""
+
+
+def seed_root(
+    fen: str, seed: int, teacher: Teacher | None, context: Context, *, hints: bool = True
+) -> Rule[Decision]:
+    """`seed` is the round's. Without a `teacher` a chat model is asked, and with `hints` shown the engine's lines."""
+    board = chess.Board(fen)
+    (lines,) = yield [Search(fen, context.nodes, CANDIDATES)]
+    decision = Decision(fen, 0, None, lines[0].score, lines[0].moves[0])
+    if teacher is not None:
+        taught: Explanation | Rejection = teacher(
+            board, lines, context.template, derive_seed(seed, "teacher", fen)
+        )
+    else:
+        messages = teacher_messages(board, lines if hints else None)
+        (reply,) = yield [Ask(tuple((message["role"], message["content"]) for message in messages))]
+        decision.call_id = reply.call_id
+        if reply.rejection:
+            return decision.ends("rejected_reply", reply.rejection)
+        taught = read_reply(board, reply.text)
+    if isinstance(taught, Rejection):
+        outcome = "illegal_line" if taught.reason == "illegal_move" else "rejected_reply"
+        return decision.ends(outcome, f"{taught.reason}: {taught.detail}")
+    decision.text = taught.text()
+    if fault := illegal_part(board, taught):
+        return decision.ends("illegal_line", fault)
+    assert taught.best_move is not None
+    for line in dict.fromkeys(
+        [taught.line, taught.line if taught.line[:1] == (taught.best_move,) else (taught.best_move,)]
+    ):
+        losses = yield from line_losses(board, read_line(board, line, board.turn), context.nodes)
+        if max(losses, default=0) >= context.rules.mistake:
+            ply = losses.index(max(losses))
+            return decision.ends("mistake", f"move {ply + 1} of its line loses {losses[ply]:.2f}")
+    return check_prose(
+        decision, board, taught, context, "the teacher's moves are legal, and none is a mistake"
+    )

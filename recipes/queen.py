@@ -1,0 +1,240 @@
+"""The recipe of a Queen experiment."""
+
+from collections.abc import Container
+from pathlib import Path
+from typing import ClassVar, Literal, Self
+
+from pydantic import Field, model_validator
+
+from lineal.methods.queen.curriculum import KINDS, MAX_PLIES, kind_weights
+from lineal.methods.queen.filters import Context
+from lineal.methods.queen.merger import Merger, template_merger
+from lineal.methods.queen.rating import LadderSettings
+from lineal.methods.queen.seeding import Teacher
+from lineal.methods.queen.settings import RuleSettings
+from lineal.methods.queen.teacher import TemplateSettings, teach
+from lineal.methods.settings import Settings
+from lineal.recipes.base import Recipe
+from lineal.recipes.chat import ChatSettings
+from lineal.recipes.components import load_component
+from lineal.recipes.models import (
+    BridgeSettings,
+    DecoderSettings,
+    EncoderSettings,
+    SamplingSettings,
+    TrainSettings,
+)
+
+QUEEN_ROUND = 7
+"""The round whose checkpoint, Pawn-8, is also called Queen."""
+
+
+class EngineSettings(Settings):
+    path: Path | None = None
+    """Stockfish's program. By default LINEAL_STOCKFISH, then the PATH, then /usr/games."""
+    nodes: int = Field(100_000, ge=1, le=10**9)
+    """Nodes for each line of a search."""
+    workers: int = Field(2, ge=1, le=1024)
+    """Engine processes of each shard."""
+
+
+class Shares(Settings):
+    """How the roots divide among the kinds of source that the recipe has. Only the ratios matter."""
+
+    games: float = Field(210, ge=0)
+    """Human games."""
+    puzzles: float = Field(115, ge=0)
+    """Puzzles."""
+    positions: float = Field(100, ge=0)
+    """FEN and EPD lists."""
+    endgames: float = Field(100, ge=0)
+    """Generated endgames."""
+    own_games: float = Field(75, ge=0)
+    """The checkpoint's games against Stockfish, from round 1 on."""
+    custom: float = Field(100, ge=0)
+    """Your own sampler."""
+
+
+class SourceSettings(Settings):
+    games: tuple[Path, ...] = ()
+    """PGN files (`--games`)."""
+    puzzles: tuple[Path, ...] = ()
+    """Lichess puzzle CSV files (`--puzzles`)."""
+    positions: tuple[Path, ...] = ()
+    """FEN or EPD lists (`--positions`)."""
+    endgames: tuple[str, ...] = ()
+    """Material signatures of generated endgames, such as `KPvK`."""
+    sampler: str | None = None
+    """The `module:object` of a function that takes a seed and yields FENs."""
+    shares: Shares = Shares()
+    per_game: int = Field(6, ge=1)
+    """The most positions from one game."""
+    opponent_nodes: int = Field(1000, ge=1)
+    """Stockfish's nodes a move in the checkpoint's own games. They start from positions of the other sources."""
+    own_game_plies: int = Field(80, ge=1, le=10_000)
+    """The length of those games."""
+
+
+class HeldOutSettings(Settings):
+    positions: int = Field(1000, ge=1)
+    """Positions that round 0 sets aside from the sources, and on which every checkpoint is measured."""
+    nodes: int = Field(10_000, ge=1, le=10**9)
+    """Nodes for each search that grades a move."""
+    decisive: bool = False
+    """Take only positions where a mistake is possible."""
+    temperature: float = Field(0, ge=0, le=10)
+    """The temperature of the graded explanations."""
+
+
+class ExpertSettings(Settings):
+    """The training of the default encoder, on Stockfish's labels."""
+
+    positions: int = Field(4000, ge=1)
+    """Labelled positions."""
+    lines: int = Field(12, ge=1, le=256)
+    """Moves that the engine scores in each."""
+    nodes: int = Field(300, ge=1, le=10**9)
+    """Nodes for each of them."""
+    train: TrainSettings = TrainSettings(steps=600, rate=5e-3)
+
+
+class CurriculumSettings(Settings):
+    stages: tuple[Literal[1, 2, 3, 4], ...] = (1, 2, 3, 4)
+    """The stages to run. None at all is the ablation without a curriculum."""
+    positions: int = Field(100_000, ge=1)
+    """Positions that the questions are about."""
+    validation: int = Field(1000, ge=0)
+    """Further positions, with one question each, on which a stage stops early."""
+    steps: tuple[int, int, int, int] = (50_000, 60_000, 30_000, 100_000)
+    """The most steps of each stage."""
+    rates: tuple[float, float, float, float] = (1e-4, 8e-5, 7.5e-5, 2e-4)
+    """The peak rate of each stage."""
+    kinds: dict[str, float] | None = None
+    """Weights of the kinds of question. By default all are asked."""
+    max_plies: int = Field(MAX_PLIES, ge=1, le=MAX_PLIES)
+    """The most plies that stages 3 and 4 look ahead."""
+    train: TrainSettings = TrainSettings(batch=256, validate_every=1000, patience=5)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if unknown := set(self.kinds or ()) - set(KINDS):
+            raise ValueError(f"there is no kind of question {min(unknown)!r}; there are {', '.join(KINDS)}")
+        if list(self.stages) != sorted(set(self.stages)):
+            raise ValueError("stages are given once each, in rising order")
+        if idle := [stage for stage in self.stages if not kind_weights(stage, self.kinds)]:
+            raise ValueError(f"stage {idle[0]} asks none of the given kinds")
+        if min(self.steps) < 0 or min(self.rates) <= 0:
+            raise ValueError("steps cannot be negative, and rates must be positive")
+        if self.train.steps is not None or self.train.rate != TrainSettings().rate:
+            raise ValueError(
+                "each stage has its own steps and rate: set curriculum.steps and curriculum.rates"
+            )
+        return self
+
+    def stage(self, number: int) -> TrainSettings:
+        return self.train.model_copy(update={"steps": self.steps[number - 1], "rate": self.rates[number - 1]})
+
+
+class _Role(Settings):
+    kind: str = "template"
+    """`template`, `chat` (the model under `chat`), or the `module:object` of your own function."""
+    chat: ChatSettings | None = None
+
+    @model_validator(mode="after")
+    def _has_its_model(self) -> Self:
+        if self.kind == "chat" and self.chat is None:
+            raise ValueError('kind = "chat" needs chat.model, and chat.base_url for an endpoint')
+        return self
+
+
+class TeacherSettings(_Role):
+    hints: bool = True
+    """Show a chat model the engine's best lines."""
+    template: TemplateSettings = TemplateSettings()
+
+
+class MergerSettings(_Role):
+    pass
+
+
+class SeedingSettings(Settings):
+    positions: int = Field(15_000, ge=1)
+    """Positions that the teacher explains."""
+    train: TrainSettings = TrainSettings(epochs=4, batch=16, rate=1e-5)
+
+
+class RoundSettings(Settings):
+    roots: int = Field(400_000, ge=1)
+    """Positions sampled in each round. Recursion adds roots of its own."""
+    shard: int = Field(512, ge=1)
+    """Positions in a shard: the most work that a crash loses."""
+    least_yield: float = Field(0, ge=0, le=1)
+    """The round stops, and the head stays, if it keeps fewer examples than this share of its positions, or none."""
+
+
+class QueenRecipe(Recipe):
+    FLOWS: ClassVar[str] = "lineal.flows.queen"
+    LINEAGE: ClassVar[str] = "lineal.lineage.queen.method"
+    RULES_VERSION: ClassVar[int] = 1
+    HEADLINE: ClassVar[str] = "no_mistake"
+    SHOWN: ClassVar[dict[str, str]] = {
+        "examples": ",.0f",
+        "legal": ".1%",
+        "no_mistake": ".1%",
+        "line_no_mistake": ".1%",
+    }
+    FIXED: ClassVar[tuple[str, ...]] = (
+        *("start", "decoder", "encoder", "bridge", "expert", "curriculum", "seeding"),
+        *("teacher.kind", "teacher.chat", "teacher.hints", "held_out.positions", "held_out.decisive"),
+    )
+    OPERATIONAL: ClassVar[tuple[str, ...]] = (
+        *Recipe.OPERATIONAL,
+        *("engine.workers", "engine.path", "round.least_yield", "ladder", "judge"),
+        *(
+            f"{role}.chat.{key}"
+            for role in ("teacher", "merger")
+            for key in ("base_url", "key_variable", "concurrency", "retries", "backoff", "timeout")
+        ),
+        *(
+            f"{section}train.{key}"
+            for section in ("", "expert.", "curriculum.", "seeding.")
+            for key in ("micro_batch", "snapshot_every", "activation_checkpointing", "processes", "sharding")
+        ),
+    )
+    FLAGS: ClassVar[dict[str, str]] = {kind: f"sources.{kind}" for kind in ("games", "puzzles", "positions")}
+
+    start: Path | None = None
+    """A checkpoint folder, the authors' released one or an export of ours, to import as round 0 instead of training."""
+    engine: EngineSettings = EngineSettings()
+    sources: SourceSettings = SourceSettings()
+    held_out: HeldOutSettings = HeldOutSettings()
+    decoder: DecoderSettings = DecoderSettings()
+    encoder: EncoderSettings = EncoderSettings()
+    bridge: BridgeSettings = BridgeSettings()
+    expert: ExpertSettings = ExpertSettings()
+    curriculum: CurriculumSettings = CurriculumSettings()
+    teacher: TeacherSettings = TeacherSettings()
+    seeding: SeedingSettings = SeedingSettings()
+    round: RoundSettings = RoundSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    rules: RuleSettings = RuleSettings()
+    merger: MergerSettings = MergerSettings()
+    train: TrainSettings = TrainSettings()
+    ladder: LadderSettings = LadderSettings()
+    judge: ChatSettings | None = None
+    """The chat model that `lineal eval` asks for its three scores."""
+
+    def teacher_function(self) -> Teacher | None:
+        """None for a chat model."""
+        found: Teacher | None = load_component(
+            self.teacher.kind, "teacher", {"template": teach, "chat": None}
+        )
+        return found
+
+    def context(self, held_out: Container[str] = frozenset()) -> Context:
+        merger: Merger | None = load_component(
+            self.merger.kind, "merger", {"template": template_merger, "chat": None}
+        )
+        return Context(
+            self.rules, self.engine.nodes, self.teacher.template, merger, held_out, self.exclude.phrases
+        )
