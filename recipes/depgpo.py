@@ -54,7 +54,7 @@ class LoraSettings(Settings):
 
     rank: int = Field(16, ge=1, le=1024)
     """The rank of each adapter."""
-    alpha: float = Field(32.0, gt=0)
+    alpha: int = Field(32, ge=1)
     """An adapter's output is multiplied by `alpha` / `rank`."""
     modules: tuple[str, ...] | None = Field(None, min_length=1)
     """Names of the layers to adapt; by default every linear layer but the output head."""
@@ -137,7 +137,13 @@ class DepGPORecipe(Recipe):
     LINEAGE: ClassVar[str] = "lineal.lineage.depgpo.replay"
     RULES_VERSION: ClassVar[int] = 1
     HEADLINE: ClassVar[str] = "pass_at_1"
-    SHOWN: ClassVar[tuple[str, ...]] = ("pass_at_1", "reward", "flat_share", "redistributed_share")
+    SHOWN: ClassVar[dict[str, str]] = {
+        "pass_at_1": ".1%",
+        "test_pass_at_1": ".1%",
+        "reward": ".3f",
+        "flat_share": ".0%",
+        "redistributed_share": ".0%",
+    }
     FIXED: ClassVar[tuple[str, ...]] = (
         "decoder",
         "warm_start",

@@ -33,7 +33,7 @@ def given_tasks(connection: Connection, round_id: int) -> Sequence[Row[Any]]:
     return connection.execute(query.where(round_tasks.c.round_id == round_id).order_by(*order)).all()
 
 
-def usable_tasks(connection: Connection, round_id: int, split: Split) -> Sequence[Row[Any]]:
+def usable_tasks(connection: Connection, round_id: int, split: Split) -> Sequence[Row[int, str]]:
     query = select(tasks.c.id, tasks.c.sha256).join(round_tasks).order_by(tasks.c.sha256.collate("C"))
     mine = (round_tasks.c.round_id == round_id) & (round_tasks.c.split == split)
     return connection.execute(query.where(mine, round_tasks.c.state == "usable")).all()
@@ -125,7 +125,7 @@ def training_figures(connection: Connection, round_id: int, batch: int | None = 
     return {name: float(value) for name, value in row._mapping.items() if value is not None}
 
 
-def held_out_rewards(connection: Connection, round_id: int, split: Split) -> Sequence[Row[Any]]:
+def held_out_rewards(connection: Connection, round_id: int, split: Split) -> Sequence[Row[int, str, float]]:
     """The `batch` (its run), task `sha256` and `reward` of each sample that was verified."""
     query = select(groups.c.batch, tasks.c.sha256, trajectories.c.reward).select_from(
         groups.join(tasks).join(trajectories)

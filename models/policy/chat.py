@@ -47,7 +47,7 @@ class Chat:
     def _content(self, text: str) -> list[int]:
         # A file that spells out the end-of-turn token must not be able to end a turn.
         with _TOKENIZING:
-            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+            return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     @cached_property
     def end_of_turn(self) -> int:

@@ -6,7 +6,7 @@ answers first.
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from lineal.methods.depgpo.agent import Action, Agent, AgentSettings, Ending, Printed
@@ -93,6 +93,8 @@ class Sampler:
             shown = None if rollout.ending else self.agent.show(None if action.malformed else printed)
             turn = Turn(context, completion.tokens, completion.log_probs)
             rollout.exchanges.append(Exchange(turn, reply, action, shown))
+        elif rollout.exchanges:  # The last observation did not fit, so it was never shown.
+            rollout.exchanges[-1] = replace(rollout.exchanges[-1], shown=None)
         return rollout
 
     def _ending(self, action: Action, steps: int) -> Ending | None:

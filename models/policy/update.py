@@ -95,7 +95,7 @@ class Learner:
         plan = divide(rows, self.settings.micro_batch_tokens, accelerator.num_processes)[
             accelerator.process_index
         ]
-        units = decoder_layers(self.model) if self.settings.activation_checkpointing else []
+        units = list(decoder_layers(self.model)) if self.settings.activation_checkpointing else []
         with recomputing(units), torch.enable_grad():
             for number, part in enumerate(plan, 1):
                 # Holding FSDP's gradients back would keep them whole on every device.

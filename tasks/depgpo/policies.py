@@ -55,6 +55,8 @@ def latest_version(run: TrainingRun) -> Iterator[Version]:
     """The epoch's policy, after the updates that are stored."""
     assert run.start_id is not None
     files, _ = carried_state(run.claim)
+    if run.snapshot_step is not None:  # The epoch's own snapshot has taken the place of the rest.
+        files = [file for file in files if file.path.startswith(f"{_BASE}/")]
     with ExitStack() as stack:
         carried = stack.enter_context(Store().checkout(files))
         base = carried / _BASE if (carried / _BASE).is_dir() else stack.enter_context(checkout(run.start_id))

@@ -17,7 +17,8 @@ def estimate(recipe: DepGPORecipe) -> dict[str, Any]:
         model = model_from_config(decoder_config(recipe.decoder))
         parameters = count_parameters(model)
         trained = sum(value.numel() for value in trainable(with_adapters(model, recipe.lora, 0)).values())
-    tasks = sum(len(found.tasks) for found in find_task_sets(recipe) if found.split == "train")
+    sets = find_task_sets(recipe) if recipe.tasks.train or recipe.generator.train else []
+    tasks = sum(len(found.tasks) for found in sets if found.split == "train")
     updates, agent = recipe.updates_per_epoch(tasks), recipe.agent
     trajectories = updates * recipe.rollouts.tasks_per_update * recipe.rollouts.group_size
     return {

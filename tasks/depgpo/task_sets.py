@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, any_, delete, exists, select, update
+from sqlalchemy import ARRAY, Connection, Row, Text, any_, delete, exists, literal, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from lineal.db.bulk import copy_missing, storable
@@ -163,8 +163,35 @@ def _excluded(sets: list[TaskSet], recipe: DepGPORecipe) -> set[str]:
 def _task_ids(connection: Connection, found: TaskSet) -> dict[str, int]:
     instructions = {task.sha256: task.instruction for task in found.tasks}
     copy_missing(connection, tasks, ("sha256", "instruction"), instructions.items())
-    known = select(tasks.c.sha256, tasks.c.id).where(tasks.c.sha256 == any_(list(instructions)))
+    known = select(tasks.c.sha256, tasks.c.id).where(
+        tasks.c.sha256 == any_(literal(list(instructions), ARRAY(Text)))
+    )
     return {row.sha256: row.id for row in connection.execute(known)}
+
+
+def _given_rows(connection: Connection, round_id: int, recipe: DepGPORecipe) -> list[dict[str, object]]:
+    """Copies of a task within one split count once."""
+    sets = find_task_sets(recipe)
+    held_out = {task.sha256 for found in sets if found.split != "train" for task in found.tasks}
+    excluded = _excluded(sets, recipe)
+    rows: dict[tuple[str, str], dict[str, object]] = {}
+    for found in sets:
+        source, ids = (
+            register_source(connection, "tasks", found.identity, found.origin),
+            _task_ids(connection, found),
+        )
+        for task in reversed(found.tasks):
+            rows[found.split, task.sha256] = {
+                "round_id": round_id,
+                "split": found.split,
+                "task_id": ids[task.sha256],
+                "name": storable(task.folder.name),
+                "path": storable(str(task.folder)),
+                "source_id": source,
+                "state": _state(task, found, held_out, excluded),
+                "problem": task.problem and storable(task.problem),
+            }
+    return list(rows.values())
 
 
 @round_task
@@ -172,34 +199,13 @@ def register_tasks(claim: Claim) -> int:
     """Returns the number of shards in which they are checked. Called again, it notes where they have
     moved."""
     recipe = recipe_of(claim)
-    sets = find_task_sets(recipe)
-    held_out = {task.sha256 for found in sets if found.split != "train" for task in found.tasks}
-    excluded = _excluded(sets, recipe)
     with commit(claim) as connection:
-        rows: dict[tuple[str, str], dict[str, object]] = {}
-        for found in sets:
-            source, ids = (
-                register_source(connection, "tasks", found.identity, found.origin),
-                _task_ids(connection, found),
-            )
-            for task in found.tasks:
-                row = {
-                    "round_id": claim.round_id,
-                    "split": found.split,
-                    "task_id": ids[task.sha256],
-                    "source_id": source,
-                }
-                row |= {"name": storable(task.folder.name), "path": storable(str(task.folder))}
-                row |= {
-                    "state": _state(task, found, held_out, excluded),
-                    "problem": task.problem and storable(task.problem),
-                }
-                rows.setdefault((found.split, task.sha256), row)
+        rows = _given_rows(connection, claim.round_id, recipe)
         new = insert(round_tasks)
         moved = new.on_conflict_do_update(
             constraint=round_tasks.primary_key, set_={"path": new.excluded.path}
         )
-        connection.execute(moved, list(rows.values()))
+        connection.execute(moved, rows)
         passed = select(task_checks.c.task_id).where(
             task_checks.c.sandbox == sandbox_identity(recipe.sandbox), task_checks.c.problem.is_(None)
         )

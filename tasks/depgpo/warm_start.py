@@ -82,7 +82,8 @@ def _warn_of_faults(source: DemonstrationSource, agent: Agent) -> None:
 def store_demonstrations(claim: Claim) -> None:
     if done_shards(claim, "demonstrations"):
         return
-    recipe, rows = recipe_of(claim), []
+    recipe = recipe_of(claim)
+    rows: list[tuple[object, ...]] = []
     with commit_shard(claim, "demonstrations") as connection:
         barred = _barred_instructions(given_tasks(connection, claim.round_id))
         for source in demonstration_sources(recipe):

@@ -108,6 +108,7 @@ def test_a_full_context_ends_the_trajectory_which_is_still_verified(untrained, i
         assert (rollout.ending, rollout.terminal.finished) == ("context_full", 1)
         assert len(flatten([exchange.turn for exchange in rollout.exchanges])[0]) <= 16
         assert len(rollout.terminal.ran) == len(rollout.exchanges) == (instruction == "list")
+        assert all(exchange.shown is None for exchange in rollout.exchanges)
 
 
 def test_a_rollout_depends_on_its_own_seed_alone(untrained):

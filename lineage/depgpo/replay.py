@@ -1,0 +1,105 @@
+"""Works edges, q(c), factors, weights and advantages out again from stored evidence, with no model or
+sandbox."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, Table
+
+from lineal.db.depgpo.trace_tables import trajectory_credits
+from lineal.db.depgpo.trajectories import StoredTrajectory, derived_rows, read_derived, read_groups
+from lineal.db.rounds import Round
+from lineal.lineage.depgpo.stored import group_of, sampled_groups
+from lineal.lineage.method import Replayed
+from lineal.methods.depgpo.groups import JudgedGroup, judge_group
+from lineal.methods.errors import InputError
+from lineal.recipes.depgpo import DepGPORecipe
+from lineal.recipes.keys import difference, within
+
+_REPLAYABLE = ("credit", "algorithm", *DepGPORecipe.OPERATIONAL)
+"""A change to any other key changes what is sampled, which no stored row can tell."""
+
+
+def replay_round(
+    connection: Connection, stored: Round, recipe: DepGPORecipe, report: Replayed, only: int | None = None
+) -> None:
+    """`only` is a trajectory's id. Its advantage still takes its whole group into account."""
+    batches = (
+        sampled_groups(connection, stored.id) if only is None else [[_its_group(connection, stored, only)]]
+    )
+    changed = difference(stored.recipe.model_dump(mode="json"), recipe.model_dump(mode="json"))
+    resampled, rule = not all(within(key, _REPLAYABLE) for key in changed), recipe.load_advantage_rule()
+    for groups in batches:
+        found = read_groups(connection, [group.id for group in groups])
+        for group in groups:
+            members, draw = found.get(group.id, []), group.draw if group.split == "train" else None
+            judged = judge_group(
+                [one.trajectory for one in members], draw, recipe.credit, recipe.algorithm, rule
+            )
+            _compare_trajectories(connection, members, judged, report, only)
+            if only is None:
+                _compare_group(group, judged, report)
+            if resampled:
+                report.needs_evidence += len(members) if only is None else 1
+
+
+def _its_group(connection: Connection, stored: Round, trajectory_id: int) -> Row[Any]:
+    if (group := group_of(connection, trajectory_id)).round_id != stored.id:
+        raise InputError(
+            f"Trajectory {trajectory_id} is not of round {stored.number} of {stored.experiment}."
+        )
+    return group
+
+
+def _compare_group(group: Row[Any], judged: JudgedGroup, report: Replayed) -> None:
+    report.compare(
+        "groups", group.id, dict(group._mapping), {"flat": judged.flat, "replaced": judged.replaced}
+    )
+    if judged.replaced != group.replaced:
+        report.outcomes["group used -> replaced" if judged.replaced else "group replaced -> used"] += 1
+        report.needs_evidence += judged.replaced  # The group that would take its place was never sampled.
+
+
+def _compare_trajectories(
+    connection: Connection,
+    members: Sequence[StoredTrajectory],
+    judged: JudgedGroup,
+    report: Replayed,
+    only: int | None,
+) -> None:
+    pairs = [pair for pair in zip(members, judged.trajectories, strict=True) if only in (None, pair[0].id)]
+    recomputed = [derived_rows(*pair) for pair in pairs]
+    for table, rows in read_derived(connection, [one.id for one, _ in pairs]).items():
+        before, after = (
+            _keyed(table, rows),
+            _keyed(table, [row for found in recomputed for row in found[table]]),
+        )
+        for key in sorted(before.keys() | after.keys()):
+            _compare_row(table, key, before.get(key), after.get(key), report)
+
+
+def _keyed(table: Table, rows: Sequence[tuple[Any, ...]]) -> dict[tuple[Any, ...], dict[str, Any]]:
+    named = (dict(zip(table.c.keys(), row, strict=True)) for row in rows)
+    return {tuple(values[column.name] for column in table.primary_key): values for values in named}
+
+
+def _compare_row(
+    table: Table,
+    key: tuple[Any, ...],
+    before: dict[str, Any] | None,
+    after: dict[str, Any] | None,
+    report: Replayed,
+) -> None:
+    """A report names a row by one id, so the rest of a longer key goes beside the column: `weight (step
+    2)`."""
+    if before is None or after is None:
+        before, after = {"exists": before is not None}, {"exists": after is not None}
+    elif table is trajectory_credits and before != after:
+        old, new = (row["fallback"] or "redistributed" for row in (before, after))
+        report.outcomes[f"{old} -> {new}"] += 1
+    rest = ", ".join(
+        f"{column.name} {value}" for column, value in list(zip(table.primary_key, key, strict=True))[1:]
+    )
+    suffix = f" ({rest})" if rest else ""
+    stored, recomputed = ({name + suffix: value for name, value in row.items()} for row in (before, after))
+    report.compare(table.name, key[0], stored, recomputed)
