@@ -101,9 +101,13 @@ class TrainingRun:
     @contextmanager
     def hooks(self, steps: int) -> Iterator["Hooks"]:
         """Connects the supervised loop to this run: a progress bar, curves, snapshots and resuming."""
+        from lineal.models.distributed import is_main_process
         from lineal.models.training import Hooks
 
         with self.snapshot() as folder:
+            if not is_main_process():
+                yield Hooks(resume=folder)
+                return
             done = (self.snapshot_step or 0) if folder else 0
             if done:
                 log.info("  Resuming %s from step %d", self.name, done)

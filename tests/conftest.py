@@ -11,6 +11,8 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
+from tests import tiny
+
 SWITCHES = ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LINEAL_STORE")
 
 
@@ -63,3 +65,17 @@ def sql(workspace):
     from lineal.lineage.queries import query
 
     return lambda statement: query(statement).records()
+
+
+@pytest.fixture(scope="session")
+def queen(lineal):
+    """The name of a Queen experiment whose head is round 2. Tests that change it must fork it."""
+    lineal("run", "queen-smoke", "--name", "queen", "--rounds", 2, *tiny.flags(tiny.QUEEN))
+    return "queen"
+
+
+@pytest.fixture(scope="session")
+def depgpo(lineal):
+    """The name of a DepGPO experiment whose head is round 1. Tests that change it must fork it."""
+    lineal("run", "depgpo-smoke", "--name", "depgpo", "--rounds", 1)
+    return "depgpo"

@@ -25,9 +25,11 @@ class Drawn(NamedTuple):
 
 
 def write_samples(connection: Connection, round_id: int, purpose: Purpose, drawn: Iterable[Drawn]) -> None:
+    """Numbers them on from those that the round has."""
+    first = count_samples(connection, round_id, purpose)
     rows = (
         (round_id, purpose, number, *(storable(value) if isinstance(value, str) else value for value in item))
-        for number, item in enumerate(drawn)
+        for number, item in enumerate(drawn, first)
     )
     copy_rows(connection, samples, ("round_id", "purpose", "number", *Drawn._fields), rows)
 
@@ -62,7 +64,7 @@ def held_out(connection: Connection, round_id: int) -> dict[str, str]:
     query = select(samples.c.position_key, samples.c.fen).where(
         _of(branch(connection, round_id)[0].id, "held_out")
     )
-    return {key: fen for key, fen in connection.execute(query.order_by(samples.c.number))}
+    return dict(connection.execute(query.order_by(samples.c.number)).all())
 
 
 def write_games(

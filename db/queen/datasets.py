@@ -1,0 +1,54 @@
+"""A round's examples as a dataset: their order, their hash, and what became of the other roots."""
+
+import hashlib
+import json
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Select, func, select
+
+from lineal.db.queen.tables import claims, examples, roots, samples
+
+
+def _in_order(round_id: int, *columns: Any) -> Select[*tuple[Any, ...]]:
+    """By sample, not by id: ids depend on which shard was stored first."""
+    joined = examples.join(roots, roots.c.id == examples.c.root_id).join(
+        samples, samples.c.id == roots.c.sample_id
+    )
+    query = select(*columns).select_from(joined).where(examples.c.round_id == round_id)
+    return query.order_by(samples.c.number).execution_options(yield_per=2000)
+
+
+def example_ids(connection: Connection, round_id: int) -> Sequence[int]:
+    return array("q", connection.scalars(_in_order(round_id, examples.c.id)))
+
+
+def read_examples(connection: Connection, ids: Sequence[int]) -> list[tuple[str, str]]:
+    """Each one's FEN and text, in this order."""
+    query = select(examples.c.id, examples.c.fen, examples.c.text).where(examples.c.id == func.any(list(ids)))
+    found = {row.id: (row.fen, row.text) for row in connection.execute(query)}
+    return [found[example_id] for example_id in ids]
+
+
+def dataset_hash(connection: Connection, round_id: int) -> str:
+    digest = hashlib.sha256()
+    for fen, text in connection.execute(_in_order(round_id, examples.c.fen, examples.c.text)):
+        digest.update(json.dumps([fen, text]).encode())
+    return digest.hexdigest()
+
+
+def funnel(connection: Connection, round_id: int) -> dict[str, int]:
+    """Roots by outcome, commonest first."""
+    query = (
+        select(roots.c.outcome, func.count()).where(roots.c.round_id == round_id).group_by(roots.c.outcome)
+    )
+    return dict(connection.execute(query.order_by(func.count().desc(), roots.c.outcome)).all())
+
+
+def claim_counts(connection: Connection, round_id: int) -> tuple[int, int]:
+    """How many claims the round's examples make, and how many of those hold."""
+    joined = claims.join(examples, examples.c.root_id == claims.c.root_id)
+    query = select(func.count(), func.count().filter(claims.c.holds)).select_from(joined)
+    made, true = connection.execute(query.where(examples.c.round_id == round_id)).one()
+    return made, true

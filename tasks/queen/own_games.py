@@ -1,0 +1,121 @@
+"""Roots from the checkpoint's own games against Stockfish."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+import chess
+from sqlalchemy import Connection, select
+
+from lineal.db.checkpoints import get_checkpoint
+from lineal.db.locks import Claim
+from lineal.db.queen.samples import Drawn, count_samples, held_out, read_samples, write_games, write_samples
+from lineal.db.queen.tables import games, samples
+from lineal.db.rounds import Round
+from lineal.environments.chess.matches import Player, play_games
+from lineal.methods.hashing import derive_seed
+from lineal.methods.queen.explanation import parse_explanation
+from lineal.methods.queen.positions import position_key
+from lineal.methods.queen.rating import Choice, Opponent, choose_move
+from lineal.models.queen.model import QueenModel
+from lineal.recipes.models import SamplingSettings
+from lineal.recipes.queen import QueenRecipe
+from lineal.tasks.queen.evidence import explanations, loaded_model
+from lineal.tasks.queen.sampling import queen_round, source_id, static_shares
+from lineal.tasks.rounds import commit_shard, done_shards, round_task
+from lineal.workspace.database import reading
+
+
+def model_player(model: QueenModel, sampling: SamplingSettings, seed: int, *, legal: bool = False) -> Player:
+    def play(boards: Sequence[chess.Board]) -> list[Choice]:
+        fens = [board.fen() for board in boards]
+        seeds = [derive_seed(seed, fen) for fen in fens]
+        texts = explanations(model, fens, seeds, sampling, legal=legal)
+        return [
+            choose_move(*given) for given in zip(boards, map(parse_explanation, texts), seeds, strict=True)
+        ]
+
+    return play
+
+
+def own_roots(recipe: QueenRecipe) -> int:
+    """How many of a round's positions are to come from own games. One at least comes from elsewhere, to start from."""
+    own = recipe.sources.shares.own_games
+    return min(
+        recipe.round.roots - 1, round(recipe.round.roots * own / (own + sum(static_shares(recipe).values())))
+    )
+
+
+def starts(recipe: QueenRecipe) -> tuple[int, int]:
+    """The starting positions in all, and in one shard. Each is played with both colours."""
+    return math.ceil(own_roots(recipe) / recipe.sources.per_game / 2 * 1.25), math.ceil(
+        recipe.sampling.batch / 2
+    )
+
+
+@round_task
+def play_shard(claim: Claim, number: int) -> None:
+    this, recipe = queen_round(claim)
+    assert this.start_id is not None
+    total, size = starts(recipe)
+    with reading() as connection:
+        drawn = count_samples(connection, this.id, "roots")
+        order = random.Random(this.seed).sample(range(drawn), min(total, drawn))
+        openings = [
+            row.fen
+            for row in read_samples(connection, this.id, "roots", order[number * size : (number + 1) * size])
+        ]
+    nodes = recipe.sources.opponent_nodes
+    played = play_games(
+        model_player(loaded_model(this.start_id, recipe), recipe.sampling, derive_seed(this.seed, "games")),
+        [Opponent(name=f"Stockfish at {nodes} nodes", nodes=nodes)],
+        openings,
+        max_plies=recipe.sources.own_game_plies,
+        workers=recipe.engine.workers,
+        stockfish=recipe.engine.path and str(recipe.engine.path),
+    )
+    with commit_shard(claim, "own games", number) as connection:
+        write_games(connection, this.id, "sampling", this.start_id, 2 * number * size, played)
+
+
+def _from_games(connection: Connection, this: Round, recipe: QueenRecipe) -> Iterator[Drawn]:
+    assert this.start_id is not None
+    player = get_checkpoint(connection, this.start_id)
+    if player.content_hash in recipe.exclude.sources:
+        return
+    source = source_id("own_games", player.content_hash, f"games of {player.label}")
+    drawn = select(samples.c.position_key).where(samples.c.round_id == this.id, samples.c.purpose == "roots")
+    taken, wanted = {*held_out(connection, this.id), *connection.scalars(drawn)}, own_roots(recipe)
+    played = (
+        select(games)
+        .where(games.c.round_id == this.id, games.c.purpose == "sampling")
+        .order_by(games.c.number)
+    )
+    for game in connection.execute(played.execution_options(yield_per=200)):
+        board, fresh = chess.Board(game.start_fen), {}
+        for ply, move in enumerate(game.moves):
+            if (key := position_key(board)) not in taken:
+                fresh[key] = (board.fen(), ply)
+            board.push_uci(move)
+        chance, count = (
+            random.Random(derive_seed(this.seed, game.number)),
+            min(recipe.sources.per_game, len(fresh), wanted),
+        )
+        for key in chance.sample(list(fresh), count):
+            taken.add(key)
+            title = f"{player.label} against {game.opponent}"
+            yield Drawn(
+                fresh[key][0], key, source, None, f"game {game.number + 1}", title, fresh[key][1], game.id
+            )
+        wanted -= count
+
+
+@round_task
+def draw_from_games(claim: Claim) -> int:
+    """Adds the own games' positions to the round's, and returns how many it then has."""
+    this, recipe = queen_round(claim)
+    if not done_shards(claim, "draw own games"):
+        with reading() as reader, commit_shard(claim, "draw own games") as connection:
+            write_samples(connection, this.id, "roots", _from_games(reader, this, recipe))
+    with reading() as connection:
+        return count_samples(connection, this.id, "roots")

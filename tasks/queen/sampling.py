@@ -1,0 +1,213 @@
+"""Draws a round's positions from its sources, never one that is held out or excluded, and none twice."""
+
+import logging
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+import chess
+
+from lineal.db.experiments import pinned_components
+from lineal.db.locks import Claim
+from lineal.db.queen.samples import Drawn, Purpose, count_samples, held_out, write_samples
+from lineal.db.rounds import Round
+from lineal.db.sources import register_source
+from lineal.environments.chess.endgames import endgames
+from lineal.environments.chess.records import Kind, Position, Record
+from lineal.environments.chess.sampling import sample_positions
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import content_hash, derive_seed
+from lineal.methods.queen.grading import random_mover
+from lineal.methods.queen.needs import settle
+from lineal.methods.queen.positions import final_score, position_key, read_fen
+from lineal.methods.queen.scores import Search
+from lineal.recipes.components import component_identity, load_component
+from lineal.recipes.queen import QueenRecipe
+from lineal.tasks.queen.evidence import stored_engine
+from lineal.tasks.queen.inputs import FILE_KINDS, content_of, source_kinds
+from lineal.tasks.rounds import commit_shard, done_shards, load_round, round_task
+from lineal.workspace.database import database, reading
+from lineal.workspace.progress import progress
+
+log = logging.getLogger(__name__)
+
+_REPEATS = 2000
+"""A generator that repeats itself this often in a row has run dry."""
+_DECISIVE_POOL = 6
+"""Candidates drawn for each decisive position wanted. A mistake is possible in about 3 of 10 pawn endings."""
+
+
+def queen_round(claim: Claim) -> tuple[Round, QueenRecipe]:
+    this = load_round(claim)
+    assert isinstance(this.recipe, QueenRecipe)
+    return this, this.recipe
+
+
+def source_id(kind: str, sha256: str, origin: Path | str) -> int:
+    with database().begin() as connection:
+        return register_source(connection, kind, sha256, origin)
+
+
+class Drawing:
+    def __init__(self, this: Round, recipe: QueenRecipe, purpose: Purpose) -> None:
+        self.recipe, self.seed = recipe, derive_seed(this.seed, "draw", purpose)
+        with reading() as connection:
+            self.taken = set(held_out(connection, this.id))
+            self.pinned = {identity for _, identity, _ in pinned_components(connection, this.id)}
+
+    def _new_key(self, board: chess.Board) -> str | None:
+        if (key := position_key(board)) in self.taken:
+            return None
+        self.taken.add(key)
+        return key
+
+    def _from_file(self, kind: Kind, path: Path, count: int) -> Iterator[Drawn]:
+        if (sha256 := content_of(path)) not in self.pinned:
+            raise InputError(f"{path} has changed since this round began. Put it back to resume.")
+        if sha256 in self.recipe.exclude.sources:
+            return
+        excluded, source, read = set(self.recipe.exclude.records), source_id(kind, sha256, path), 0
+
+        def accept(record: Record, position: Position) -> bool:
+            return record.id not in excluded and position_key(chess.Board(position.fen)) not in self.taken
+
+        with progress(f"Records read from {path.name}", None) as advance:
+
+            def passed(records: int) -> None:
+                nonlocal read
+                advance(records - read)
+                read = records
+
+            seed = derive_seed(self.seed, sha256)
+            sample = sample_positions(path, kind, count, seed, self.recipe.sources.per_game, accept, passed)
+            passed(sample.records)
+        if sample.skipped:
+            last = sample.skips[-1]
+            log.warning(
+                "Skipped %d records of %s. The last, at %s: %s",
+                sample.skipped,
+                path.name,
+                last.where,
+                last.reason,
+            )
+        for item in sample.positions:
+            if key := self._new_key(board := chess.Board(item.fen)):
+                yield Drawn(board.fen(), key, source, item.record_id, item.where, item.title, item.ply)
+
+    def _generated(self, kind: str, identity: str, name: str, fens: Iterable[str]) -> Iterator[Drawn]:
+        if identity in self.recipe.exclude.sources:
+            return
+        source, repeats = source_id(kind, identity, name), 0
+        for number, fen in enumerate(fens, 1):
+            board = read_fen(fen)
+            if final_score(board) is None and (key := self._new_key(board)):
+                repeats = 0
+                yield Drawn(board.fen(), key, source, place=f"position {number}")
+            elif (repeats := repeats + 1) > _REPEATS:
+                return
+
+    def _of_kind(self, kind: str, count: int) -> Iterator[Drawn]:
+        sources, seed = self.recipe.sources, derive_seed(self.seed, kind)
+        if kind == "endgames":
+            name = f"generated {', '.join(sources.endgames)}"
+            yield from islice(
+                self._generated(kind, content_hash(name), name, endgames(sources.endgames, seed)), count
+            )
+        elif kind == "custom" and sources.sampler:
+            fens = load_component(sources.sampler, "sampler", {})(seed)
+            yield from islice(
+                self._generated(kind, component_identity(sources.sampler, "sampler"), sources.sampler, fens),
+                count,
+            )
+        else:
+            paths: Sequence[Path] = getattr(sources, kind)
+            for done, path in enumerate(paths):
+                for item in (
+                    self._from_file(
+                        FILE_KINDS[FILE_KINDS.index(kind)], path, -(-count // (len(paths) - done))
+                    )
+                    if count > 0
+                    else ()
+                ):
+                    count -= 1
+                    yield item
+
+    def draw(self, count: int) -> Iterator[Drawn]:
+        """What one source lacks, those after it make up for."""
+        shares = static_shares(self.recipe)
+        for kind in list(shares):
+            wanted = round(count * shares[kind] / sum(shares.values()))
+            for item in self._of_kind(kind, wanted):
+                count -= 1
+                yield item
+            del shares[kind]
+
+
+def static_shares(recipe: QueenRecipe) -> dict[str, float]:
+    shares = {
+        kind: getattr(recipe.sources.shares, kind) for kind, given in source_kinds(recipe).items() if given
+    }
+    return {kind: share for kind, share in shares.items() if share}
+
+
+def _decisive(drawn: list[Drawn], count: int, recipe: QueenRecipe) -> list[Drawn]:
+    chosen: list[Drawn] = []
+    with (
+        stored_engine(recipe.engine) as engine,
+        progress("Held-out positions where a mistake is possible", count) as advance,
+    ):
+        for begin in range(0, len(drawn), 64):
+            part = drawn[begin : begin + 64]
+            chances = settle(
+                [random_mover(item.fen, recipe.held_out.nodes) for item in part], {Search: engine.provide}
+            )
+            found = [item for item, chance in zip(part, chances, strict=True) if chance != 1][
+                : count - len(chosen)
+            ]
+            chosen += found
+            advance(len(found))
+            if len(chosen) == count:
+                break
+    return chosen
+
+
+def _store(claim: Claim, purpose: Purpose, count: int, drawn: Iterable[Drawn]) -> None:
+    with commit_shard(claim, f"draw {purpose}") as connection:
+        write_samples(connection, claim.round_id, purpose, drawn)
+        if not (found := count_samples(connection, claim.round_id, purpose)):
+            raise InputError(
+                f"The sources have no position left for '{purpose}', once those that are held out or excluded are "
+                "set aside. Give more positions, or lower held_out.positions."
+            )
+    if found < count:
+        log.warning("The sources gave %d of the %d positions wanted for '%s'.", found, count, purpose)
+
+
+def _count(claim: Claim, purpose: Purpose) -> int:
+    with reading() as connection:
+        return count_samples(connection, claim.round_id, purpose)
+
+
+@round_task
+def hold_out(claim: Claim) -> None:
+    """Sets the evaluation positions aside, for this round and all that descend from it."""
+    this, recipe = queen_round(claim)
+    if done_shards(claim, "draw held_out"):
+        return
+    count = recipe.held_out.positions
+    drawn = list(
+        Drawing(this, recipe, "held_out").draw(count * (_DECISIVE_POOL if recipe.held_out.decisive else 1))
+    )
+    if recipe.held_out.decisive:
+        random.Random(this.seed).shuffle(drawn)
+        drawn = _decisive(drawn, count, recipe)
+    _store(claim, "held_out", count, drawn)
+
+
+@round_task
+def draw_positions(claim: Claim, purpose: Purpose, count: int) -> int:
+    """Returns how many the round has for that purpose."""
+    if not done_shards(claim, f"draw {purpose}"):
+        _store(claim, purpose, count, Drawing(*queen_round(claim), purpose).draw(count))
+    return _count(claim, purpose)
