@@ -26,14 +26,19 @@ COMMANDS = {
         "run": ("run", "Create or continue an experiment."),
         "status": ("status", "List experiments, or show one's rounds and metrics."),
         "rollback": ("rollback", "Make an earlier round the head."),
+        "fork": ("fork", "Start an experiment from a round of another."),
+        "compare": ("compare", "Compare two recipes, and their results item by item."),
     },
     "Ask where it came from": {
         "why": ("why", "Show how a training example was derived."),
         "credit": ("credit", "Show where a stored trajectory's credit went."),
+        "replay": ("replay", "Recompute stored decisions, or see what a setting would change."),
+        "impact": ("impact", "Follow a source, task or phrase to the checkpoints that inherit it."),
         "sql": ("sql", "Run a read-only query, or open psql."),
     },
     "Use a checkpoint": {
         "explain": ("explain", "Get a checkpoint's move and explanation for a position."),
+        "export": ("export", "Write out a checkpoint, or what it was trained on."),
     },
     "Check inputs": {
         "positions": ("positions", "Show what the reader makes of a chess file."),

@@ -134,7 +134,7 @@ class DepGPORecipe(Recipe):
     """A warm start, then epochs of sampling, verifying, assigning credit and updating."""
 
     FLOWS: ClassVar[str] = "lineal.flows.depgpo"
-    LINEAGE: ClassVar[str] = "lineal.lineage.depgpo.replay"
+    LINEAGE: ClassVar[str] = "lineal.lineage.depgpo.method"
     RULES_VERSION: ClassVar[int] = 1
     HEADLINE: ClassVar[str] = "pass_at_1"
     SHOWN: ClassVar[dict[str, str]] = {

@@ -1,0 +1,139 @@
+"""Sets two checkpoints side by side: what differed in their making, and whether their results really do."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sqlalchemy import Connection
+
+from lineal.db.checkpoints import resolve_checkpoint
+from lineal.db.experiments import pinned_components
+from lineal.db.metrics import read_measurements, read_metrics
+from lineal.db.rounds import Round, branch, get_experiment, get_round
+from lineal.methods.errors import InputError
+from lineal.methods.statistics import Estimate, mean_estimate, paired_difference
+from lineal.recipes.base import Recipe
+from lineal.recipes.keys import difference
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import reading
+
+Verdict = Literal["higher", "lower", "within noise", "identical", "too few items", "not paired"]
+_Results = dict[tuple[str, str], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Side:
+    reference: str
+    round_id: int
+    round_number: int
+    label: str | None
+    dataset_hash: str | None
+
+
+@dataclass(frozen=True)
+class Changed:
+    key: str
+    a: Any
+    b: Any
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    a: Estimate | None
+    b: Estimate | None
+    difference: Estimate | None
+    """B minus A, item by item, where both were measured on the same held-out set with the same settings."""
+    verdict: Verdict
+    """Of B against A."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: Side
+    b: Side
+    shared_round: int | None
+    """The number of the last round that both descend from."""
+    confidence: float
+    recipe: list[Changed]
+    components: list[Changed]
+    metrics: list[Metric]
+
+
+def _resolve(connection: Connection, reference: str) -> tuple[Round, Recipe]:
+    """A fork that has made no round yet is shown with the recipe that it will use."""
+    checkpoint = resolve_checkpoint(connection, reference)
+    found = get_round(connection, checkpoint.round_id)
+    if found.checkpoint_id != checkpoint.id:
+        raise InputError(
+            f"No round ended with {checkpoint.label}, so it has no metrics. Name a round: EXP@0."
+        )
+    if "@" not in reference and found.experiment != reference:
+        return found, revise_recipe(get_experiment(connection, reference).recipe)
+    return found, found.recipe
+
+
+def _components(connection: Connection, first: Round, second: Round) -> list[Changed]:
+    """Rounds 0 and 1 have different roles to fill, which is no difference between them."""
+    a, b = (sorted(pinned_components(connection, item.id)) for item in (first, second))
+    roles_a, roles_b = ({role for role, _, _ in side} for side in (a, b))
+    changed = []
+    for role in sorted(roles_a | roles_b if bool(first.number) == bool(second.number) else roles_a & roles_b):
+        sides = [{key: f"{name} [{key[:12]}]" for its, key, name in side if its == role} for side in (a, b)]
+        if sides[0].keys() != sides[1].keys():
+            changed.append(Changed(role, *(", ".join(side.values()) or None for side in sides)))
+    return changed
+
+
+def _verdict(change: Estimate, *, identical: bool) -> Verdict:
+    if identical:
+        return "identical"
+    if change.low is None or change.high is None:
+        return "too few items"
+    return "higher" if change.low > 0 else "lower" if change.high < 0 else "within noise"
+
+
+def _paired(a: _Results, b: _Results, confidence: float) -> dict[str, Metric]:
+    """Of a metric that both have on several suites, the suite with the most items."""
+    found = {}
+    for key in sorted(a.keys() & b.keys(), key=lambda key: (len(a[key]), key)):
+        if change := paired_difference(a[key], b[key], confidence):
+            items = sorted(a[key].keys() & b[key].keys())
+            first, second = ([side[key][item] for item in items] for side in (a, b))
+            means = mean_estimate(first, confidence), mean_estimate(second, confidence)
+            found[key[0]] = Metric(key[0], *means, change, _verdict(change, identical=first == second))
+    return found
+
+
+def compare(a: str, b: str, confidence: float = 0.95) -> Comparison:
+    """`a` and `b` are `EXP`, for its head, or `EXP@LABEL`, `EXP@N` or `EXP@id:CHECKPOINT_ID`."""
+    if not 0.5 < confidence < 1:
+        raise InputError(f"The confidence must lie between 0.5 and 1, as 0.95 does; {confidence} does not.")
+    with reading() as connection:
+        (first, recipe_a), (second, recipe_b) = _resolve(connection, a), _resolve(connection, b)
+        if recipe_a.method != recipe_b.method:
+            raise InputError(
+                f"{a} is {recipe_a.method} and {b} is {recipe_b.method}, so they share no metric."
+            )
+        paired = _paired(*(read_measurements(connection, item.id) for item in (first, second)), confidence)
+        figures = read_metrics(connection, [first.id, second.id])
+        ancestors = zip(branch(connection, first.id), branch(connection, second.id), strict=False)
+        shared = max((one.number for one, other in ancestors if one.id == other.id), default=None)
+        components = _components(connection, first, second)
+    names = {name for side in figures.values() for name in side if not name.startswith("baseline/")}
+    metrics = [
+        paired.get(name)
+        or Metric(name, figures[first.id].get(name), figures[second.id].get(name), None, "not paired")
+        for name in sorted(
+            names | paired.keys(), key=lambda name: (name != recipe_a.HEADLINE, name not in paired, name)
+        )
+    ]
+    keys = difference(recipe_a.model_dump(mode="json"), recipe_b.model_dump(mode="json"))
+    return Comparison(
+        Side(a, first.id, first.number, first.label, first.dataset_hash),
+        Side(b, second.id, second.number, second.label, second.dataset_hash),
+        shared,
+        confidence,
+        [Changed(key, *pair) for key, pair in keys.items()],
+        components,
+        metrics,
+    )

@@ -1,0 +1,92 @@
+"""What a round trained on, as conversations: round 0's demonstrations, or an epoch's trajectories."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+from lineal.db.rounds import Round
+from lineal.lineage.depgpo.atif import to_atif
+from lineal.lineage.depgpo.stored import Credited, depgpo_recipe, round_trajectories
+from lineal.lineage.method import Examples
+from lineal.methods.depgpo.agent import Agent
+
+_MESSAGES = [{"role": str, "content": str}]
+_DEMONSTRATION = {
+    "demonstration_id": int,
+    "source": str,
+    "source_sha256": str,
+    "place": str,
+    "messages": _MESSAGES,
+}
+_DEMONSTRATIONS = text("""
+SELECT d.id AS demonstration_id, o.name AS source, o.sha256 AS source_sha256, d.place, d.messages
+FROM demonstrations d JOIN sources o ON o.id = d.source_id
+WHERE d.round_id = :round AND d.state = 'kept' ORDER BY d.number""")
+_TRAJECTORY = {
+    "trajectory_id": int,
+    "experiment": str,
+    "round_number": int,
+    "update": int,
+    "group_id": int,
+    "task": str,
+    "task_sha256": str,
+    "messages": _MESSAGES,
+    "ending": str,
+    "reward": float,
+    "fallback": str,
+    "credits": [float],
+    "factors": [float],
+    "weights": [float],
+    "advantages": [float],
+}
+
+
+def _trajectory_row(one: Credited, agent: Agent) -> dict[str, Any]:
+    messages, judged = agent.opening(one.trajectory.evidence.instruction), one.judged
+    for step in one.trajectory.steps:
+        messages.append({"role": "assistant", "content": step.reply})
+        messages += [] if step.shown is None else [{"role": "user", "content": step.shown}]
+    return {
+        "trajectory_id": one.id,
+        "experiment": one.round.experiment,
+        "round_number": one.round.number,
+        "update": one.group.batch,
+        "group_id": one.group.id,
+        "task": one.group.name,
+        "task_sha256": one.group.sha256,
+        "messages": messages,
+        "ending": one.trajectory.ending,
+        "reward": one.trajectory.reward,
+        "fallback": judged.credit.fallback or "",
+        "credits": list(judged.credit.step_credits),
+        "factors": list(judged.credit.factors),
+        "weights": list(judged.weights),
+        "advantages": list(judged.advantages or ()),
+    }
+
+
+def _training_trajectories(connection: Connection, stored: Round) -> Iterator[Credited]:
+    return (one for one in round_trajectories(connection, stored) if one.group.split == "train")
+
+
+def examples_of(connection: Connection, stored: Round) -> Examples:
+    """Without the trajectories that no update used: those of replaced groups, and those with an error."""
+    if not stored.number:
+        found = connection.execute(
+            _DEMONSTRATIONS, {"round": stored.id}, execution_options={"yield_per": 1000}
+        )
+        return Examples(_DEMONSTRATION, map(dict, found.mappings()))
+    agent, every = depgpo_recipe(stored).load_agent(), _training_trajectories(connection, stored)
+    used = (one for one in every if not one.group.replaced and one.trajectory.error is None)
+    return Examples(_TRAJECTORY, (_trajectory_row(one, agent) for one in used))
+
+
+def write_atif(connection: Connection, stored: Round, folder: Path) -> int:
+    count = 0
+    for one in _training_trajectories(connection, stored):
+        (folder / f"{one.id}.json").write_text(json.dumps(to_atif(one)) + "\n", encoding="utf-8")
+        count += 1
+    return count

@@ -1,0 +1,75 @@
+"""Finds tasks and files in DepGPO's training data: the warm start's demonstrations, and each update's batch."""
+
+from collections.abc import Iterator, Sequence
+
+from sqlalchemy import Connection, text
+
+from lineal.db.rounds import Round
+from lineal.lineage.method import LISTED, Leak, Use
+from lineal.recipes.base import Exclusions
+
+_TRAINED = """groups g JOIN trajectories t
+ON t.group_id = g.id AND g.split = 'train' AND NOT g.replaced AND t.error IS NULL"""
+_SHOWS = """d.state = 'kept' AND k.instruction <> '' AND strpos(
+    jsonb_path_query_first(d.messages, '$[*] ? (@.role == "user")') ->> 'content', k.instruction) > 0"""
+"""The demonstration `d` was trained on, and shows the task `k`."""
+_USABLE = """SELECT k.id, k.instruction FROM round_tasks rt JOIN tasks k ON k.id = rt.task_id
+WHERE rt.split = 'train' AND rt.state = 'usable'"""
+
+_WANTED = """
+WITH files AS (SELECT id FROM sources WHERE sha256 = ANY(:sources)),
+wanted AS MATERIALIZED (
+    SELECT DISTINCT k.id, k.instruction FROM round_tasks rt JOIN tasks k ON k.id = rt.task_id
+    WHERE rt.round_id = :round
+      AND (rt.source_id IN (SELECT id FROM files) OR rt.name = ANY(:records) OR k.sha256 = ANY(:records))
+)"""
+_TRAJECTORIES = f"""{_WANTED}
+SELECT t.id FROM {_TRAINED} WHERE g.round_id = :round AND g.task_id IN (SELECT id FROM wanted)"""
+# As in the warm start, an instruction that a remaining training task shares does not count.
+_DEMONSTRATIONS = f"""{_WANTED}, own AS MATERIALIZED (
+    SELECT instruction FROM wanted EXCEPT
+    SELECT instruction FROM ({_USABLE} AND rt.round_id = :round) usable WHERE id NOT IN (SELECT id FROM wanted)
+)
+SELECT d.id FROM demonstrations d WHERE d.round_id = :round AND d.state = 'kept'
+AND (d.source_id IN (SELECT id FROM files) OR EXISTS (SELECT FROM own k WHERE {_SHOWS}))"""
+
+
+def find_uses(connection: Connection, within: Round, wanted: Exclusions) -> Iterator[Use]:
+    """A task goes by its content, so a copy under another name counts. No phrase matches: they are Queen's."""
+    table, rows = ("trajectories", _TRAJECTORIES) if within.number else ("demonstrations", _DEMONSTRATIONS)
+    asked = {"round": within.id, "sources": list(wanted.sources), "records": list(wanted.records)}
+    query = text(f"SELECT count(*), (array_agg(id ORDER BY id))[1 : {LISTED}] FROM ({rows}) found")
+    count, ids = connection.execute(query, asked).one()
+    if count:
+        trained = connection.scalars(text("SELECT id FROM checkpoints WHERE round_id = :round"), asked)
+        yield Use(within.id, table, table, count, ids, list(trained))
+
+
+_EVALUATED = """
+SELECT k.id, k.instruction, min(rt.name) AS name, max(r.number) AS until
+FROM round_tasks rt JOIN tasks k ON k.id = rt.task_id JOIN rounds r ON r.id = rt.round_id
+WHERE rt.round_id = ANY(:rounds) AND rt.split <> 'train' AND rt.state = 'usable' GROUP BY k.id"""
+_LEAKS = f"""
+WITH evaluated AS MATERIALIZED ({_EVALUATED}), own AS MATERIALIZED (
+    SELECT * FROM evaluated e WHERE NOT EXISTS (
+        SELECT FROM ({_USABLE} AND rt.round_id = :first) usable
+        WHERE usable.instruction = e.instruction AND usable.id <> e.id)
+)
+SELECT k.name, 'demonstrations', d.id, d.round_id FROM demonstrations d JOIN own k ON {_SHOWS}
+WHERE d.round_id = :first
+UNION ALL
+SELECT k.name, 'trajectories', t.id, g.round_id FROM {_TRAINED}
+JOIN evaluated k ON k.id = g.task_id JOIN rounds r ON r.id = g.round_id
+WHERE g.round_id = ANY(:rounds) AND r.number <= k.until
+ORDER BY 4, 3"""
+
+
+def count_evaluated(connection: Connection, along: Sequence[Round]) -> int:
+    query = text(f"SELECT count(*) FROM ({_EVALUATED}) e")
+    return int(connection.execute(query, {"rounds": [item.id for item in along]}).scalar_one())
+
+
+def find_leaks(connection: Connection, along: Sequence[Round]) -> Iterator[Leak]:
+    """Each round keeps its own held-out tasks out. This also finds one that an earlier round trained on."""
+    asked = {"rounds": [item.id for item in along], "first": along[0].id}
+    return (Leak(*row) for row in connection.execute(text(_LEAKS), asked))

@@ -1,0 +1,34 @@
+"""DepGPO's side of `lineal.lineage.method`."""
+
+from sqlalchemy import Connection
+
+from lineal.db.depgpo.rounds import demonstrations_hash, epoch_hash
+from lineal.db.rounds import Round
+from lineal.lineage.depgpo.export import examples_of, write_atif
+from lineal.lineage.depgpo.impact import count_evaluated, find_leaks, find_uses
+from lineal.lineage.depgpo.replay import replay_round
+from lineal.lineage.depgpo.stored import group_of
+
+__all__ = [
+    "REPLAYABLE",
+    "UNIT",
+    "count_evaluated",
+    "dataset_hash",
+    "examples_of",
+    "find_leaks",
+    "find_uses",
+    "replay_round",
+    "round_of",
+    "write_atif",
+]
+
+UNIT = "trajectory"
+REPLAYABLE = ("credit", "algorithm")
+
+
+def round_of(connection: Connection, unit_id: int) -> int:
+    return int(group_of(connection, unit_id).round_id)
+
+
+def dataset_hash(connection: Connection, stored: Round) -> str:
+    return (epoch_hash if stored.number else demonstrations_hash)(connection, stored.id)

@@ -1,0 +1,124 @@
+"""A fork is a new experiment whose head is a round of another. It copies no rows and no weights."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Connection
+
+from lineal.db.checkpoints import manifest
+from lineal.db.experiments import check_name, create_experiment, recipe_changes
+from lineal.db.rounds import Round, branch, get_experiment, record_event
+from lineal.lineage.impact import exclusions, uses_in
+from lineal.lineage.rollback import finished_round
+from lineal.lineage.status import ExperimentStatus, experiment_status
+from lineal.methods.errors import InputError
+from lineal.recipes.base import Exclusions, Recipe
+from lineal.recipes.keys import describe, flatten, within
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import database, reading
+from lineal.workspace.mirror import try_mirror
+
+log = logging.getLogger(__name__)
+
+
+def _last_clean_round(
+    connection: Connection, start: Round, wanted: Exclusions, *, chosen: bool
+) -> Round | None:
+    """None if round 0 is affected. A `start` that was `chosen` is never moved."""
+    along = branch(connection, start.id)
+    first = next((item for item in along if uses_in(connection, [item], wanted)), None)
+    if first is None and not chosen:
+        raise InputError(
+            f"Nothing that rounds 0 to {start.number} trained on matches. Check the spelling with `lineal impact`, "
+            f"or add --at {start.number} to exclude it from later rounds all the same."
+        )
+    if first is None:
+        return start
+    if chosen:
+        raise InputError(
+            f"Round {first.number} trained on what you exclude, so a fork at round {start.number} would inherit it. "
+            "Leave out --at, and the fork starts before that round."
+        )
+    return along[first.number - 1] if first.number else None
+
+
+def _excluding(recipe: Recipe, wanted: Exclusions) -> dict[str, list[str]]:
+    """The keys that add `wanted` to what the recipe excludes already."""
+    return {
+        f"exclude.{kind}": list(dict.fromkeys([*getattr(recipe.exclude, kind), *items]))
+        for kind, items in wanted
+        if items
+    }
+
+
+def _refuse_fixed(changes: Mapping[str, tuple[Any, Any]], recipe: Recipe, start: Round | None) -> None:
+    fixed = ("method", *(recipe.FIXED if start else ()))
+    if refused := {key: change for key, change in changes.items() if within(key, fixed)}:
+        raise InputError(
+            f"A fork shares round 0, which has settled {describe(refused)}. For this change, start a new "
+            "experiment with `lineal run RECIPE --name NEW --set ...`."
+        )
+
+
+def fork(
+    experiment: str,
+    name: str,
+    *,
+    at: int | None = None,
+    at_id: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    exclude_sources: Iterable[str | Path] = (),
+    exclude_records: Iterable[str] = (),
+    exclude_phrases: Iterable[str] = (),
+) -> ExperimentStatus:
+    """Makes the experiment `name`, with `experiment`'s recipe and `settings`, and with round `at` as its head.
+
+    By default that is the head, or with exclusions the last round that did not train on them. Where round 0
+    did, the fork shares nothing, and its first run trains from the start.
+    """
+    check_name(name)
+    if at is not None and at_id is not None:
+        raise InputError("Give a round's number or its id, not both.")
+    given, start = flatten(settings or {}), None
+    with reading() as connection:
+        parent = get_experiment(connection, experiment)
+        revised = revise_recipe(parent.recipe, given)
+        start = named = finished_round(connection, experiment, at, at_id)
+        wanted = exclusions(connection, exclude_sources, exclude_records, exclude_phrases)
+        if wanted != Exclusions():
+            start = _last_clean_round(connection, named, wanted, chosen=(at, at_id) != (None, None))
+    given |= _excluding(revised, wanted)
+    recipe = revise_recipe(parent.recipe, given)
+    changes = recipe_changes(parent.recipe, recipe)
+    _refuse_fixed(changes, recipe, start)
+    values = flatten(recipe.model_dump(mode="json"))  # With paths made absolute.
+    overrides = {key: values.get(key, value) for key, value in (parent.overrides | given).items()}
+    _create(
+        name, recipe, overrides, start, f"from {experiment}" + (f"; {describe(changes)}" if changes else "")
+    )
+    if start is None:
+        log.warning(
+            "Round 0 trained on what you exclude, so %s shares no checkpoint with %s. "
+            "`lineal run --name %s` trains it from the start.",
+            *(name, experiment, name),
+        )
+    return experiment_status(name)
+
+
+def _create(
+    name: str, recipe: Recipe, overrides: Mapping[str, Any], start: Round | None, detail: str
+) -> None:
+    start_id = start.id if start else None
+    with database().begin() as connection:
+        made = create_experiment(
+            connection, name, recipe, overrides, head_id=start_id, forked_from_id=start_id
+        )
+        if made is None:
+            raise InputError(f"There is an experiment {name} already. Choose another name.")
+        if start and start.checkpoint_id:
+            manifest(connection, start.checkpoint_id)  # Refuses a round whose weights were freed.
+        record_event(connection, made, "forked", detail, round_id=start_id)
+    if start:
+        try_mirror(name)

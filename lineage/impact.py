@@ -1,0 +1,152 @@
+"""Follows a source, game, puzzle, task or phrase into training data, and on to every checkpoint that inherits it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from sqlalchemy import Connection, select, text
+
+from lineal.db.bulk import storable
+from lineal.db.checkpoints import resolve_checkpoint
+from lineal.db.rounds import Round, branch, get_experiment, get_round, rounds_of
+from lineal.db.tables import rounds
+from lineal.db.tables import sources as sources_table
+from lineal.lineage.method import LISTED, Leak, Use, extras_of
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import file_hash
+from lineal.recipes.base import Exclusions
+from lineal.workspace.database import reading
+
+
+@dataclass(frozen=True)
+class RoundUse(Use):
+    experiment: str
+    round_number: int
+
+
+@dataclass(frozen=True)
+class Affected:
+    checkpoint_id: int
+    label: str
+    experiment: str
+    """The one that made it."""
+    round_number: int
+    direct: bool
+    """It was trained on the data itself. The others descend from one that was, or use it as their encoder."""
+    head_of: list[str]
+    """The experiments, forks too, whose head it is."""
+
+
+@dataclass(frozen=True)
+class Impact:
+    asked: dict[str, tuple[str, ...]]
+    """As a recipe's `exclude` would have it."""
+    rows: int
+    uses: list[RoundUse]
+    checkpoints: list[Affected]
+
+
+@dataclass(frozen=True)
+class LeakCheck:
+    checkpoint_id: int
+    label: str
+    rounds: int
+    evaluated: int
+    """Distinct positions or tasks."""
+    leaks: int
+    """Rows of training data that hold one of them."""
+    leaked: list[Leak]
+    """The first `LISTED`."""
+
+
+def source_hashes(connection: Connection, given: str) -> list[str]:
+    """A source goes by its content, where it is a file at hand, and by the path, name or hash that is stored."""
+    path, known = Path(given).expanduser(), connection.execute(select(sources_table)).all()
+    try:
+        content, place = file_hash(path) if path.is_file() else None, str(path.resolve())
+    except (OSError, ValueError):
+        content, place = None, given
+    found = [row for row in known if row.sha256 == content or row.path == place]
+    if not found and content is None:  # A file with other content is not its namesake.
+        is_hash = re.fullmatch("[0-9a-f]{8,64}", given)
+        found = [row for row in known if row.name == given or (is_hash and row.sha256.startswith(given))]
+    if not found:
+        names = ", ".join(islice(dict.fromkeys(row.name for row in known), 10)) or "none"
+        raise InputError(
+            f"No round has drawn on the source {given!r}. Give its file, name or hash. The table sources has: {names}."
+        )
+    return sorted({row.sha256 for row in found})
+
+
+def exclusions(
+    connection: Connection, sources: Iterable[str | Path], records: Iterable[str], phrases: Iterable[str]
+) -> Exclusions:
+    sources, records, phrases = (
+        [storable(str(item)) for item in given] for given in (sources, records, phrases)
+    )
+    if not all(item.strip() for item in (*sources, *records, *phrases)):
+        raise InputError("A source, game, puzzle, task or phrase cannot be empty.")
+    hashes = [found for source in sources for found in source_hashes(connection, source)]
+    return Exclusions(sources=tuple(hashes), records=tuple(records), phrases=tuple(phrases))
+
+
+def uses_in(connection: Connection, searched: Sequence[Round], wanted: Exclusions) -> list[RoundUse]:
+    return [
+        RoundUse(**vars(use), experiment=item.experiment, round_number=item.number)
+        for item in searched
+        for use in extras_of(item.recipe, "be searched", "find_uses").find_uses(connection, item, wanted)
+    ]
+
+
+_HEIRS = text("""
+WITH RECURSIVE heirs(id) AS (
+    SELECT unnest(CAST(:direct AS bigint[]))
+    UNION
+    SELECT c.id FROM checkpoints c JOIN heirs h ON h.id IN (c.parent_id, c.encoder_id)
+)
+SELECT c.id, c.label, e.name, r.number, c.id = ANY(CAST(:direct AS bigint[])),
+       ARRAY(SELECT x.name FROM experiments x WHERE x.head_id = r.id AND r.checkpoint_id = c.id ORDER BY x.id)
+FROM heirs JOIN checkpoints c USING (id) JOIN rounds r ON r.id = c.round_id
+JOIN experiments e ON e.id = r.experiment_id ORDER BY c.id
+""")
+
+
+def impact(
+    experiment: str | None = None,
+    *,
+    sources: Iterable[str | Path] = (),
+    records: Iterable[str] = (),
+    phrases: Iterable[str] = (),
+) -> Impact:
+    """Searches an experiment's rounds on all branches, or every round, for data that matches any of these.
+
+    `records` are ids of games and puzzles, and names of tasks. Checkpoints are followed into every fork.
+    """
+    with reading() as connection:
+        if experiment is None:
+            ids = connection.scalars(select(rounds.c.id).order_by(rounds.c.id)).all()
+            searched = [get_round(connection, round_id) for round_id in ids]
+        else:
+            searched = rounds_of(connection, get_experiment(connection, experiment).name)
+        if (wanted := exclusions(connection, sources, records, phrases)) == Exclusions():
+            raise InputError(
+                "Say what to follow: --source, --game, --puzzle, --task or --phrase; or use --leaks."
+            )
+        uses = uses_in(connection, searched, wanted)
+        direct = [key for use in uses for key in use.checkpoint_ids]
+        affected = [Affected(*row) for row in connection.execute(_HEIRS, {"direct": direct})]
+    return Impact(wanted.model_dump(), sum(use.count for use in uses), uses, affected)
+
+
+def check_leaks(reference: str) -> LeakCheck:
+    """Whether anything that `EXP[@LABEL]` or an ancestor was evaluated on had been trained on by then."""
+    with reading() as connection:
+        checkpoint = resolve_checkpoint(connection, reference)
+        along = branch(connection, checkpoint.round_id)
+        method = extras_of(along[-1].recipe, "be checked for leaks", "count_evaluated", "find_leaks")
+        found = iter(method.find_leaks(connection, along))
+        listed = list(islice(found, LISTED))
+        count, evaluated = len(listed) + sum(1 for _ in found), method.count_evaluated(connection, along)
+    return LeakCheck(checkpoint.id, checkpoint.label, len(along), evaluated, count, listed)

@@ -1,0 +1,82 @@
+"""Reads a round's stored roots a page at a time, each with all the rows that hang on it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+from lineal.db.queen.samples import count_samples
+
+PAGE = 256
+"""Sampled positions in a page."""
+
+Values = dict[str, Any]
+
+
+@dataclass
+class StoredRoot:
+    row: Values
+    children: dict[int, Values] = field(default_factory=dict)
+    """By place."""
+    claims: dict[int, Values] = field(default_factory=dict)
+    merge: Values | None = None
+    example: Values | None = None
+    call: Values | None = None
+    """The teacher's or the merger's."""
+
+
+@dataclass
+class Chain:
+    """A sampled position, and its roots by depth."""
+
+    sample_id: int
+    fen: str
+    roots: dict[int, StoredRoot]
+
+
+def _rows(connection: Connection, table: str, column: str, ids: Sequence[int]) -> list[Values]:
+    # OFFSET 0 keeps this an index probe for each id. With stale statistics, = ANY scans the table for each page.
+    query = f"""SELECT t.* FROM unnest(CAST(:ids AS bigint[])) AS wanted(id),
+                LATERAL (SELECT * FROM {table} t WHERE t.{column} = wanted.id OFFSET 0) t"""
+    return (
+        [dict(row) for row in connection.execute(text(query), {"ids": list(ids)}).mappings()] if ids else []
+    )
+
+
+def read_chains(connection: Connection, sample_ids: Sequence[int]) -> list[Chain]:
+    roots = {row["id"]: StoredRoot(row) for row in _rows(connection, "roots", "sample_id", sample_ids)}
+    for row in _rows(connection, "children", "root_id", list(roots)):
+        roots[row["root_id"]].children[row["place"]] = row
+    for row in _rows(connection, "claims", "root_id", list(roots)):
+        roots[row["root_id"]].claims[row["number"]] = row
+    for row in _rows(connection, "merges", "root_id", list(roots)):
+        roots[row["root_id"]].merge = row
+    for row in _rows(connection, "examples", "root_id", list(roots)):
+        roots[row["root_id"]].example = row
+    call_ids = {key: (root.merge or root.row)["call_id"] for key, root in roots.items()}
+    calls = {
+        row["id"]: row for row in _rows(connection, "chat_calls", "id", [*filter(None, call_ids.values())])
+    }
+    by_sample: dict[int, dict[int, StoredRoot]] = defaultdict(dict)
+    for key, root in roots.items():
+        root.call = calls.get(call_ids[key])
+        by_sample[root.row["sample_id"]][root.row["depth"]] = root
+    sampled = _rows(connection, "samples", "id", sample_ids)
+    return [Chain(row["id"], row["fen"], by_sample[row["id"]]) for row in sampled]
+
+
+_SAMPLES = text("""
+SELECT s.id FROM generate_series(CAST(:first AS int), CAST(:last AS int)) AS wanted(number),
+LATERAL (SELECT id FROM samples s WHERE (s.round_id, s.purpose, s.number) = (:round, 'roots', wanted.number)
+         OFFSET 0) s
+""")
+
+
+def round_pages(connection: Connection, round_id: int) -> Iterator[list[Chain]]:
+    for first in range(0, count_samples(connection, round_id, "roots"), PAGE):
+        ids = connection.scalars(
+            _SAMPLES, {"round": round_id, "first": first, "last": first + PAGE - 1}
+        ).all()
+        yield read_chains(connection, ids)

@@ -1,0 +1,213 @@
+"""Runs Queen's rules again on stored searches, texts and chat replies, with no engine or model.
+
+A chain is followed as the rules now lead, never as its stored links say. So a row that was changed by hand is
+named alone, and under other settings the roots that would not be reached drop out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+from lineal.db.bulk import storable
+from lineal.db.queen import decisions as values
+from lineal.db.queen.samples import count_samples, held_out
+from lineal.db.queen.searches import canonical, engine_of, read_searches
+from lineal.db.rounds import Round
+from lineal.lineage.method import Replayed
+from lineal.lineage.queen.pages import Chain, StoredRoot, Values, read_chains, round_pages
+from lineal.methods.errors import InputError
+from lineal.methods.queen.decisions import Decision
+from lineal.methods.queen.needs import Answered, Ask, Provider, Rule, Text, settle
+from lineal.methods.queen.rules import decide
+from lineal.methods.queen.scores import Lines, Search
+from lineal.methods.queen.seeding import seed_root
+from lineal.recipes.keys import difference, within
+from lineal.recipes.queen import QueenRecipe
+from lineal.workspace.progress import progress
+
+UNIT = "merge"
+REPLAYABLE = ("rules", "merger", "teacher", "engine.nodes", "exclude.phrases")
+
+_OF_MERGE = text("""SELECT t.round_id, t.sample_id, t.id FROM merges m JOIN roots t ON t.id = m.root_id
+                    WHERE m.id = CAST(:id AS bigint)""")
+_STRAY_EXAMPLES = text("""
+SELECT x.id, x.round_id, t.round_id FROM examples x JOIN roots t ON t.id = x.root_id
+JOIN samples s ON s.id = t.sample_id WHERE x.round_id = :round AND s.round_id <> :round""")
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """A root that the rules have reached."""
+
+    chain: Chain
+    depth: int
+    fen: str
+    text: str | None
+    from_child_id: int | None
+
+    @property
+    def stored(self) -> StoredRoot:
+        return self.chain.roots[self.depth]
+
+
+def _root_of_merge(connection: Connection, merge_id: int) -> Sequence[int]:
+    if 0 < merge_id < 2**63 and (found := connection.execute(_OF_MERGE, {"id": merge_id}).first()):
+        return found
+    raise InputError(f"No merge has the id {merge_id}. The table merges lists them.")
+
+
+def round_of(connection: Connection, unit_id: int) -> int:
+    return _root_of_merge(connection, unit_id)[0]
+
+
+def replay_round(
+    connection: Connection, stored: Round, recipe: QueenRecipe, report: Replayed, only: int | None = None
+) -> None:
+    """`only` is a merge's id. Its root, that root's children and its example are replayed with it."""
+    if only is not None:
+        round_id, sample_id, root_id = _root_of_merge(connection, only)
+        if round_id != stored.id:
+            raise InputError(f"Merge {only} is not of round {stored.number} of {stored.experiment}.")
+        _Replayer(connection, stored, recipe, report).alone(read_chains(connection, [sample_id])[0], root_id)
+        return
+    replayer = _Replayer(connection, stored, recipe, report)
+    with progress(
+        f"Positions of round {stored.number}", count_samples(connection, stored.id, "roots")
+    ) as advance:
+        for chains in round_pages(connection, stored.id):
+            replayer.page(chains)
+            advance(len(chains))
+    for example_id, claimed, actual in connection.execute(_STRAY_EXAMPLES, {"round": stored.id}):
+        report.compare("examples", example_id, {"round_id": claimed}, {"round_id": actual})
+
+
+class _Replayer:
+    def __init__(self, connection: Connection, stored: Round, recipe: QueenRecipe, report: Replayed) -> None:
+        self.connection, self.round, self.recipe, self.report = connection, stored, recipe, report
+        self.context = recipe.context(held_out(connection, stored.id))
+        self.teacher = None if stored.number else recipe.teacher_function()
+        self.engine_id = engine_of(connection, stored.id)
+        changed = difference(stored.recipe.model_dump(mode="json"), recipe.model_dump(mode="json"))
+        self.varied = bool(changed)
+        role = "merger" if stored.number else "teacher"
+        self.same_chat_model = not any(within(key, [f"{role}.chat"]) for key in changed)
+
+    def page(self, chains: list[Chain]) -> None:
+        visits = []
+        for chain in chains:
+            if 0 in chain.roots:
+                visits.append(_Visit(chain, 0, chain.fen, chain.roots[0].row["text"], None))
+            elif chain.roots or self.round.checkpoint_id is not None:
+                self.report.compare_row("samples", chain.sample_id, None, {}, "its root")
+        while visits:
+            decided = zip(visits, self._settle(visits), strict=True)
+            visits = [later for pair in decided if self._compare(*pair) and (later := self._follow(*pair))]
+
+    def alone(self, chain: Chain, root_id: int) -> None:
+        [row] = [root.row for root in chain.roots.values() if root.row["id"] == root_id]
+        visit = _Visit(chain, row["depth"], row["fen"], row["text"], row["from_child_id"])
+        [decision] = self._settle([visit])
+        if self._compare(visit, decision):
+            self._follow(visit, decision)
+
+    def _rule(self, visit: _Visit) -> Rule[Decision | None]:
+        try:
+            if self.round.number:
+                return (yield from decide(visit.fen, visit.depth, visit.text or "", self.context))
+            hints = self.recipe.teacher.hints
+            return (yield from seed_root(visit.fen, self.round.seed, self.teacher, self.context, hints=hints))
+        except ValueError:  # A stored FEN or move that cannot be read is no evidence.
+            return None
+
+    def _settle(self, visits: list[_Visit]) -> list[Decision | None]:
+        providers: dict[type, Provider] = {
+            Search: self._searches,
+            Text: lambda needs: [_child_text(visits[index].stored, need) for index, need in needs],
+            Ask: lambda needs: [self._reply(visits[index].stored, need) for index, need in needs],
+        }
+        return settle([self._rule(visit) for visit in visits], providers)
+
+    def _searches(self, needs: Sequence[tuple[int, Search]]) -> list[Lines | None]:
+        wanted = [canonical(search) for _, search in needs]
+        found = read_searches(self.connection, self.engine_id, wanted) if self.engine_id else {}
+        return [found.get(search) for search in wanted]
+
+    def _reply(self, stored: StoredRoot, ask: Ask) -> Answered | None:
+        call, asked = stored.call, [[role, storable(content)] for role, content in ask.messages]
+        if call is None or call["messages"] != asked or not self.same_chat_model:
+            return None
+        return Answered(call["reply"], call["rejection"], call["id"])
+
+    def _lacks(self, table: str, row_id: int, what: str) -> None:
+        """Other settings may well need more evidence. The round's own never do."""
+        if self.varied:
+            self.report.needs_evidence += 1
+        else:
+            self.report.compare_row(table, row_id, None, {}, what)
+
+    def _compare(self, visit: _Visit, decision: Decision | None) -> bool:
+        row = visit.stored.row
+        if decision is None:
+            self._lacks("roots", row["id"], "its evidence")
+            return False
+        links = {"round_id": self.round.id, "from_child_id": visit.from_child_id}
+        self.report.compare("roots", row["id"], row, values.root_values(decision) | links)
+        if row["outcome"] != decision.outcome:
+            self.report.outcomes[f"{row['outcome']} -> {decision.outcome}"] += 1
+        _compare_dependants(self.report, visit.stored, decision, self.round.id)
+        return True
+
+    def _follow(self, visit: _Visit, decision: Decision | None) -> _Visit | None:
+        """The next root of the chain. Stored ones that the decision does not lead to are differences."""
+        assert decision is not None
+        if decision.recurse_into is not None:
+            child = decision.children[decision.recurse_into]
+            row = next((row for row in visit.stored.children.values() if row["fen"] == child.fen), {})
+            later = visit.chain.roots.get(visit.depth + 1)
+            if later and (later.row["fen"] == child.fen or later.row["from_child_id"] == row.get("id")):
+                return _Visit(visit.chain, visit.depth + 1, child.fen, child.text, row.get("id"))
+            self._lacks("roots", visit.stored.row["id"], f"the root after {child.san}")
+        for depth, root in sorted(visit.chain.roots.items()):
+            if depth > visit.depth:
+                self.report.compare_row("roots", root.row["id"], root.row, None)
+                self.report.outcomes[f"{root.row['outcome']} -> never reached"] += 1
+                _compare_dependants(self.report, root, None, self.round.id)
+        return None
+
+
+def _child_text(stored: StoredRoot, need: Text) -> str | None:
+    return next((row["text"] for row in stored.children.values() if row["fen"] == need.fen), None)
+
+
+def _compare_dependants(
+    report: Replayed, stored: StoredRoot, decision: Decision | None, round_id: int
+) -> None:
+    """A root's children, merge, claims and example. A row that is missing goes by the id of its root."""
+    root_id = stored.row["id"]
+
+    def compare(table: str, row: Values | None, recomputed: Values | None, missing: str) -> None:
+        if row is None:
+            report.compare_row("roots", root_id, None, recomputed, missing)
+        else:
+            report.compare_row(table, row["id"], row, recomputed)
+
+    children = dict(enumerate(map(values.child_values, decision.children))) if decision else {}
+    for place in sorted(children.keys() | stored.children.keys()):
+        compare("children", stored.children.get(place), children.get(place), f"its child {place}")
+    merge: dict[str, Any] | None = None
+    if decision and decision.merge:
+        chosen = stored.children.get(decision.merge.chosen, {}).get("id")
+        merge = values.merge_values(decision) | {"chosen_child_id": chosen}
+    compare("merges", stored.merge, merge, "its merge")
+    claims = dict(enumerate(map(values.claim_values, decision.claims))) if decision else {}
+    for number in sorted(claims.keys() | stored.claims.keys()):
+        report.compare_row(
+            "claims", root_id, stored.claims.get(number), claims.get(number), f"number {number}"
+        )
+    example = None
+    if decision and decision.example is not None:
+        merge_id = stored.merge["id"] if stored.merge else None
+        example = values.example_values(decision) | {"round_id": round_id, "merge_id": merge_id}
+    compare("examples", stored.example, example, "its example")

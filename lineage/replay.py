@@ -1,0 +1,166 @@
+"""Recomputes stored decisions from stored evidence, under a round's own recipe or under a variation."""
+
+import logging
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, text
+
+from lineal.db.rounds import Round, branch, get_experiment, round_on_branch, rounds_of, unfinished_round
+from lineal.lineage.method import LISTED, Difference, Replayed, extras_of, lineage_of
+from lineal.methods.errors import InputError
+from lineal.recipes.base import Recipe
+from lineal.recipes.keys import flatten, within
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import reading
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RoundReplay:
+    id: int
+    number: int
+    state: str
+    checked: int
+    mismatches: int
+    changed: int
+    needs_evidence: int
+
+
+@dataclass(frozen=True)
+class Replay:
+    experiment: str
+    settings: dict[str, Any]
+    checked: int
+    """Stored rows that were recomputed."""
+    mismatches: int
+    """Rows that do not follow from their evidence under their own recipe."""
+    changed: int
+    """Rows that `settings` would change, add or remove."""
+    needs_evidence: int
+    """Cases that `settings` leave undecided, for want of a search, a text or a trajectory that was never made."""
+    outcomes: dict[str, int]
+    mismatched: list[Difference]
+    """Column by column, up to `LISTED`."""
+    changes: list[Difference]
+    rounds: list[RoundReplay]
+
+
+def _refuse_idle_keys(recipe: Recipe, settings: Mapping[str, Any]) -> None:
+    used = getattr(lineage_of(recipe), "REPLAYABLE", None)
+    for key in settings:
+        if within(key, recipe.OPERATIONAL) or (used is not None and not within(key, used)):
+            choice = f" It can vary {', '.join(used)}." if used else ""
+            raise InputError(
+                f"No stored decision depends on {key}, so a replay cannot show its effect.{choice} "
+                "To try another key, use `lineal fork`."
+            )
+
+
+def _chosen_rounds(
+    connection: Connection, experiment: str, number: int | None, round_id: int | None, *, every: bool
+) -> list[Round]:
+    stored = get_experiment(connection, experiment)
+    if round_id is not None:
+        if found := [item for item in rounds_of(connection, experiment) if item.id == round_id]:
+            return found
+        raise InputError(f"The round with the id {round_id} is not one of {experiment}'s.")
+    unfinished = unfinished_round(connection, stored.id)
+    if number is not None:
+        is_next = unfinished is not None and unfinished.number == number
+        return [unfinished if unfinished and is_next else round_on_branch(connection, experiment, number)]
+    along = [*branch(connection, stored.head_id), *filter(None, [unfinished])]
+    if found := rounds_of(connection, experiment) if every else along:
+        return found
+    raise InputError(f"{experiment} has no round yet. Start it with `lineal run --name {experiment}`.")
+
+
+def _round_of_unit(connection: Connection, recipe: Recipe, unit: str, unit_id: int) -> int:
+    method = extras_of(recipe, f"be replayed one {unit} at a time", "UNIT", "round_of")
+    if unit != method.UNIT:
+        raise InputError(f"A {recipe.method} experiment has no {unit}. Use --{method.UNIT}.")
+    return method.round_of(connection, unit_id)
+
+
+def _replay_round(connection: Connection, stored: Round, recipe: Recipe, only: int | None) -> Replayed:
+    report = Replayed()
+    lineage_of(recipe).replay_round(connection, stored, recipe, report, only)
+    return report
+
+
+def _check_hash(connection: Connection, stored: Round, report: Replayed) -> None:
+    """Only where no row is named yet: the hash would then tell of the same change again."""
+    hashed = getattr(lineage_of(stored.recipe), "dataset_hash", None)
+    if hashed and stored.dataset_hash and not report.differing:
+        recomputed = {"dataset_hash": hashed(connection, stored)}
+        report.compare("rounds", stored.id, {"dataset_hash": stored.dataset_hash}, recomputed)
+
+
+def replay(
+    experiment: str,
+    *,
+    number: int | None = None,
+    round_id: int | None = None,
+    merge: int | None = None,
+    trajectory: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Replay:
+    """Replays every round that the experiment made or inherited, or one round, merge or trajectory.
+
+    With `settings`, which map dotted recipe keys to values, it replays the head's branch twice: as it was, and
+    with them. Nothing is ever written.
+    """
+    if sum(choice is not None for choice in (number, round_id, merge, trajectory)) > 1:
+        raise InputError("Choose one of a round's number, a round's id, a merge and a trajectory.")
+    settings, only = flatten(settings or {}), trajectory if merge is None else merge
+    with reading() as connection:
+        connection.execute(text("SET LOCAL jit = off"))  # It would compile each page's queries anew.
+        recipe = revise_recipe(get_experiment(connection, experiment).recipe, settings)
+        _refuse_idle_keys(recipe, settings)
+        if only is not None:
+            round_id = _round_of_unit(connection, recipe, "trajectory" if merge is None else "merge", only)
+        chosen = _chosen_rounds(connection, experiment, number, round_id, every=not settings)
+        varied = [revise_recipe(item.stored_recipe, settings) for item in chosen]
+        own, others = [], []
+        for item, variation in zip(chosen, varied, strict=True):
+            if item.rules_version != recipe.RULES_VERSION:
+                log.warning(
+                    "Round %d was decided by version %d of the rules, and this is version %d. Expect mismatches.",
+                    *(item.number, item.rules_version, recipe.RULES_VERSION),
+                )
+            own.append(_replay_round(connection, item, item.recipe, only))
+            if only is None:
+                _check_hash(connection, item, own[-1])
+            differs = variation != item.recipe
+            others.append(_replay_round(connection, item, variation, only) if differs else Replayed())
+    return _summed(experiment, settings, chosen, own, others)
+
+
+def _summed(
+    experiment: str,
+    settings: dict[str, Any],
+    chosen: list[Round],
+    own: list[Replayed],
+    others: list[Replayed],
+) -> Replay:
+    rounds = [
+        RoundReplay(
+            item.id, item.number, item.state, was.checked, was.differing, now.differing, now.needs_evidence
+        )
+        for item, was, now in zip(chosen, own, others, strict=True)
+    ]
+    return Replay(
+        experiment,
+        settings,
+        checked=sum(item.checked for item in rounds),
+        mismatches=sum(item.mismatches for item in rounds),
+        changed=sum(item.changed for item in rounds),
+        needs_evidence=sum(item.needs_evidence for item in rounds),
+        outcomes=dict(sum((report.outcomes for report in others), Counter[str]()).most_common()),
+        mismatched=[found for report in own for found in report.differences][:LISTED],
+        changes=[found for report in others for found in report.differences][:LISTED],
+        rounds=rounds,
+    )
