@@ -13,6 +13,8 @@ _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 
 def storable(value: str) -> str:
     """Postgres refuses NUL and lone surrogates in text. Rules must see the text as it will be stored."""
+    if value.isascii() and "\x00" not in value:  # Nearly all text, and many times faster than the pattern.
+        return value
     return _UNSTORABLE.sub("\ufffd", value)
 
 

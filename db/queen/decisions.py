@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import chess
 from sqlalchemy import Connection, Table
 
 from lineal.db.bulk import copy_rows, reserve_ids, storable
 from lineal.db.queen.tables import children, claims, examples, merges, roots
 from lineal.methods.queen.decisions import Child, Decision
-from lineal.methods.queen.explanation import parse_explanation
 from lineal.methods.queen.facts import Claim
-from lineal.methods.queen.positions import position_key
 
 Values = dict[str, Any]
 
@@ -74,12 +71,11 @@ def claim_values(claim: Claim) -> Values:
 
 def example_values(decision: Decision) -> Values:
     assert decision.example is not None
-    board, text = chess.Board(decision.fen), storable(decision.example)
     return {
         "fen": decision.fen,
-        "position_key": position_key(board),
-        "text": text,
-        "readable": parse_explanation(text).readable(board),
+        "position_key": decision.position_key,
+        "text": storable(decision.example),
+        "readable": storable(decision.readable),
     }
 
 

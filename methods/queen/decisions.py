@@ -83,6 +83,10 @@ class Decision:
     claims: list[Claim] = field(default_factory=list)
     call_id: int | None = None
     """The teacher's call."""
+    readable: str = ""
+    """The example in ordinary notation, if it is kept."""
+    position_key: str = ""
+    """The example's position, as `positions.position_key` has it."""
 
     @property
     def example(self) -> str | None:

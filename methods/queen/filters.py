@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import chess
 
 from lineal.methods.queen.decisions import Decision, Fork
-from lineal.methods.queen.explanation import Explanation
+from lineal.methods.queen.explanation import Explanation, parse_explanation
 from lineal.methods.queen.facts import check_claims
 from lineal.methods.queen.merger import Merger, template_merger
 from lineal.methods.queen.needs import Rule, best_lines
-from lineal.methods.queen.positions import after
+from lineal.methods.queen.positions import after, position_key
 from lineal.methods.queen.settings import RuleSettings
 from lineal.methods.queen.teacher import TemplateSettings
 from lineal.methods.queen.tokens import read_line, read_move
@@ -70,10 +70,12 @@ def check_prose(
         decision.claims = check_claims(board, explanation.text())
     if context.rules.facts == "filter" and (false := [claim for claim in decision.claims if not claim.holds]):
         return decision.ends("false_claim", false[0].reason)
+    readable = parse_explanation(explanation.text()).readable(board)
     if context.excluded_phrases:
-        forms = f"{explanation.text()}\n{explanation.readable(board)}".casefold()
+        forms = f"{explanation.text()}\n{readable}".casefold()
         if phrase := next(
             (phrase for phrase in context.excluded_phrases if phrase.casefold() in forms), None
         ):
             return decision.ends("excluded", f"it contains {phrase!r}")
+    decision.readable, decision.position_key = readable, position_key(board)
     return decision.ends("kept", reason)
