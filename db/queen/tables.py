@@ -9,6 +9,7 @@ from sqlalchemy import (
     CheckConstraint,
     Column,
     Double,
+    Index,
     Integer,
     SmallInteger,
     Table,
@@ -125,7 +126,7 @@ roots = Table(
     "roots",
     metadata,
     identity(),
-    link("round_id", "rounds", "The round.", index=True),
+    link("round_id", "rounds", "The round."),
     link("sample_id", "samples", "The sampled position that it is, or that it descends from by recursion."),
     required("depth", SmallInteger, "Recursions from that position."),
     link(
@@ -143,6 +144,7 @@ roots = Table(
     required("reason", Text, "The figures behind the outcome, in words."),
     link("call_id", "chat_calls", "The teacher's call.", nullable=True),
     UniqueConstraint("sample_id", "depth"),
+    Index(None, "round_id", "outcome"),  # The funnel then reads none of the texts.
     one_of("outcome", *OUTCOMES),
     _one_score(),
     CheckConstraint("(depth = 0) = (from_child_id IS NULL)", name="recursion"),

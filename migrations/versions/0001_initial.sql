@@ -769,7 +769,7 @@ CREATE TABLE roots (
     CONSTRAINT roots_sample_id_fkey FOREIGN KEY(sample_id) REFERENCES samples (id),
     CONSTRAINT roots_call_id_fkey FOREIGN KEY(call_id) REFERENCES chat_calls (id)
 );
-CREATE INDEX roots_round_id_idx ON roots (round_id);
+CREATE INDEX roots_round_id_outcome_idx ON roots (round_id, outcome);
 COMMENT ON TABLE roots IS 'A position that a round tried to turn into an example, and what became of it.';
 COMMENT ON COLUMN roots.id IS 'The row''s id.';
 COMMENT ON COLUMN roots.round_id IS 'The round.';
@@ -979,11 +979,11 @@ COMMENT ON COLUMN examples.fen IS 'The position.';
 COMMENT ON COLUMN examples.position_key IS 'As in samples.';
 COMMENT ON COLUMN examples.text IS 'What the model is trained to write.';
 COMMENT ON COLUMN examples.readable IS 'The same in ordinary notation.';
-ALTER TABLE experiments ADD CONSTRAINT experiments_head_id_fkey FOREIGN KEY(head_id) REFERENCES rounds (id) DEFERRABLE INITIALLY DEFERRED;
 ALTER TABLE experiments ADD CONSTRAINT experiments_forked_from_id_fkey FOREIGN KEY(forked_from_id) REFERENCES rounds (id) DEFERRABLE INITIALLY DEFERRED;
+ALTER TABLE experiments ADD CONSTRAINT experiments_head_id_fkey FOREIGN KEY(head_id) REFERENCES rounds (id) DEFERRABLE INITIALLY DEFERRED;
+ALTER TABLE roots ADD CONSTRAINT roots_from_child_id_fkey FOREIGN KEY(from_child_id) REFERENCES children (id) DEFERRABLE INITIALLY DEFERRED;
 ALTER TABLE rounds ADD CONSTRAINT rounds_checkpoint_id_fkey FOREIGN KEY(checkpoint_id) REFERENCES checkpoints (id) DEFERRABLE INITIALLY DEFERRED;
 ALTER TABLE training_runs ADD CONSTRAINT training_runs_start_id_fkey FOREIGN KEY(start_id) REFERENCES checkpoints (id) DEFERRABLE INITIALLY DEFERRED;
-ALTER TABLE roots ADD CONSTRAINT roots_from_child_id_fkey FOREIGN KEY(from_child_id) REFERENCES children (id) DEFERRABLE INITIALLY DEFERRED;
 CREATE VIEW experiment_rounds AS
 WITH RECURSIVE ancestry(experiment_id, round_id, on_head_branch) AS (
     SELECT id, head_id, true FROM experiments WHERE head_id IS NOT NULL
