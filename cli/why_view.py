@@ -1,0 +1,137 @@
+"""Lays a derivation out as a tree."""
+
+from rich.text import Text
+from rich.tree import Tree
+
+from lineal.cli.output import console, plain
+from lineal.lineage.queen.readings import ORIGINS, Lines, Written, mover
+from lineal.lineage.queen.why import Call, Candidate, Checkpoint, Derivation, Source
+
+
+def _label(title: str, detail: str = "", body: str = "", style: str = "bold") -> Text:
+    return Text.assemble(
+        (plain(title), style),
+        plain(f" {detail}" if detail else ""),
+        (plain(f"\n{body}" if body else ""), "dim"),
+    )
+
+
+def _said(text: Written | None) -> str:
+    return (text.readable.strip() or "(empty)") if text else "(no text)"
+
+
+def _checkpoint(checkpoint: Checkpoint) -> str:
+    return f"{checkpoint.label} (checkpoint {checkpoint.id}, weights {checkpoint.content_hash[:12]})"
+
+
+def _add_call(parent: Tree, call: Call | None) -> None:
+    if call is not None:
+        node = parent.add(_label(f"Chat call {call.id}", f"to {call.model}"))
+        for role, content in call.messages:
+            node.add(_label(f"Prompt ({role})", body=content))
+        if call.reasoning:
+            node.add(_label("Reasoning", body=call.reasoning))
+        node.add(_label("Reply", call.rejection or "", call.reply))
+
+
+def _add_lines(parent: Tree, lines: Lines) -> None:
+    differ = lines.merged and lines.original
+    where = f"first differ at move {len(lines.shared) + 1}" if differ else "agree as far as both go"
+    node = parent.add(_label("The two lines", where))
+    for name, rest, rate in (
+        ("merged:", lines.merged, lines.merged_win_rate),
+        ("own:   ", lines.original, lines.original_win_rate),
+    ):
+        moves = [*lines.shared, *([f"[{rest[0]}]", *rest[1:]] if differ else rest)]
+        worth = "" if rate is None else f"  (win rate {rate:.3f} for the side that plays {rest[0]})"
+        node.add(_label(name, (" ".join(moves) or "(none)") + worth, style=""))
+
+
+def _add_merge(tree: Tree, found: Derivation) -> None:
+    if (merge := found.merge) is not None:
+        # An example's text is its merge's, and stands at the top already.
+        body = "" if found.example else _said(merge.text)
+        verdict = "kept" if merge.kept else "dropped"
+        node = tree.add(_label(f"Merge {merge.id}", f"by the {merge.merger} merger, {verdict}", body))
+        if merge.lines:
+            _add_lines(node, merge.lines)
+        _add_call(node, merge.call)
+
+
+def _add_child(parent: Tree, child: Candidate) -> None:
+    notes = [ORIGINS[child.origin], f"engine {child.score}", f"loses {child.loss:.2f}"]
+    notes += ["chosen"] if child.chosen else []
+    notes += [f"became root {child.became_root_id}"] if child.became_root_id else []
+    node = parent.add(_label(child.san, f"({', '.join(notes)})", child.fen, "bold cyan"))
+    if child.text is None:
+        node.add(_label("The game is over:", str(child.stated), style=""))
+        return
+    reply = f"{child.reply} loses {child.reply_loss or 0:.2f}" if child.reply else "is illegal or missing"
+    stated = f"backs up to {child.stated}" if child.stated else "cannot be read"
+    node.add(_label(f"Its best move {reply}; its evaluation {stated}", body=_said(child.text), style=""))
+
+
+def _add_recursion(tree: Tree, found: Derivation) -> None:
+    if len(found.recursion) == 1:
+        tree.add(_label("Recursion", "none: this is the sampled position"))
+        return
+    node = tree.add(_label("Recursion", f"this root is at depth {found.depth}"))
+    for link in found.recursion:
+        here = " (this one)" if link.root_id == found.root_id else ""
+        went = f"recursed into {link.san}" if link.san else link.outcome
+        node.add(_label(f"Root {link.root_id}{here}", f"{went}: {link.reason}", link.fen, ""))
+
+
+def _add_source(tree: Tree, source: Source) -> None:
+    node = tree.add(_label("Source", f"{source.name} ({source.kind})"))
+    record = {"puzzles": "puzzle", "games": "game"}.get(source.kind, "record")
+    place = [
+        source.record_id and f"{record} {source.record_id}",
+        source.game_id and f"row {source.game_id} of games",
+        source.place,
+        source.ply is not None and f"ply {source.ply}",
+        source.title,
+    ]
+    node.add(_label(", ".join(str(part) for part in place if part) or "position", body=source.fen, style=""))
+    node.add(_label("SHA-256" if source.is_file else "identity", source.sha256, source.path or "", ""))
+
+
+def _add_round(tree: Tree, found: Derivation) -> None:
+    node = tree.add(_label(f"Round {found.round_number}", f"of {found.experiment} (id {found.round_id})"))
+    node.add(_label("Prefect flow run", str(found.prefect_flow_run_id or "none"), style=""))
+    for checkpoint in filter(None, (found.trained_into, found.writer)):
+        run = f"{checkpoint.mlflow_run_id}, model version {checkpoint.mlflow_version}"
+        shown = run if checkpoint.mlflow_run_id else "not mirrored yet"
+        node.add(_label(f"MLflow run of {checkpoint.label}", shown, style=""))
+
+
+def print_derivation(found: Derivation) -> None:
+    side = mover(found.fen)
+    name = f"Example {found.example_id} (root {found.root_id})" if found.example else f"Root {found.root_id}"
+    tree = Tree(_label(name, f"{side} to move in {found.fen}"), guide_style="dim")
+    if found.example:
+        tree.add(_label("Text", body=found.example.readable))
+        student = (
+            _checkpoint(found.trained_into) if found.trained_into else "nothing: the round is unfinished"
+        )
+        tree.add(_label("Trained into", student))
+    tree.add(_label("Verdict", f"{found.outcome}: {found.reason}"))
+    _add_merge(tree, found)
+    if found.claims:
+        facts = tree.add(
+            _label("Fact check", f"{len(found.false_claims)} of {found.claims} claims are false")
+        )
+        for claim in found.false_claims:
+            facts.add(_label(f"{claim.kind}:", claim.reason, claim.sentence, "red"))
+    tree.add(_label("Engine", f"{found.engine_move}, {found.score} for {side}", found.engine or ""))
+    if found.children:
+        children = tree.add(_label("Children", f"(scores for {side}; each text is for the other side)"))
+        for child in found.children:
+            _add_child(children, child)
+    writer = _checkpoint(found.writer) if found.writer else found.generated_by
+    own = "" if found.example and not found.merge else _said(found.text)
+    _add_call(tree.add(_label("Written by", writer, own)), found.call)
+    _add_recursion(tree, found)
+    _add_source(tree, found.source)
+    _add_round(tree, found)
+    console.print(tree)
