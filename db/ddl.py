@@ -23,8 +23,9 @@ def schema_sql() -> str:
 
     engine = create_mock_engine("postgresql+psycopg://", collect, paramstyle="named")
     metadata.create_all(engine, checkfirst=False)
-    # The foreign keys that close a loop come last, in no fixed order.
-    statements.sort(key=lambda statement: statement if statement.startswith("ALTER TABLE") else "")
+    # Indexes, and the foreign keys that close a loop, come in no fixed order.
+    unordered = ("CREATE INDEX", "ALTER TABLE")
+    statements.sort(key=lambda statement: statement if statement.startswith(unordered) else "")
     for view in views:
         comment = view.comment.replace("'", "''")
         statements += [

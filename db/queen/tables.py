@@ -15,6 +15,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    text,
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
@@ -118,6 +119,7 @@ samples = Table(
     optional("ply", Integer, "Half-moves into the game."),
     link("game_id", "games", "The checkpoint's own game that it is from.", nullable=True),
     UniqueConstraint("round_id", "purpose", "number"),
+    Index(None, "record_id", postgresql_using="hash"),  # Unlike a B-tree, it takes a tag of any length.
     one_of("purpose", "held_out", "expert", "curriculum", "roots"),
     comment="A position drawn from a source, and its place there.",
 )
@@ -144,7 +146,8 @@ roots = Table(
     required("reason", Text, "The figures behind the outcome, in words."),
     link("call_id", "chat_calls", "The teacher's call.", nullable=True),
     UniqueConstraint("sample_id", "depth"),
-    Index(None, "round_id", "outcome"),  # The funnel then reads none of the texts.
+    Index(None, "round_id", "outcome", "id"),  # The funnel then reads none of the texts, and lists are paged.
+    Index("roots_placement_idx", text("split_part(fen, ' ', 1)")),
     one_of("outcome", *OUTCOMES),
     _one_score(),
     CheckConstraint("(depth = 0) = (from_child_id IS NULL)", name="recursion"),

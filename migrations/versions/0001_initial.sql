@@ -91,7 +91,6 @@ CREATE TABLE rounds (
     CONSTRAINT rounds_experiment_id_fkey FOREIGN KEY(experiment_id) REFERENCES experiments (id),
     CONSTRAINT rounds_parent_id_fkey FOREIGN KEY(parent_id) REFERENCES rounds (id)
 );
-CREATE INDEX rounds_parent_id_idx ON rounds (parent_id);
 COMMENT ON TABLE rounds IS 'A round or RL epoch, which turns one checkpoint into the next. Rounds form a tree.';
 COMMENT ON COLUMN rounds.id IS 'The row''s id.';
 COMMENT ON COLUMN rounds.experiment_id IS 'The experiment that made it.';
@@ -173,7 +172,6 @@ CREATE TABLE events (
     CONSTRAINT events_from_round_id_fkey FOREIGN KEY(from_round_id) REFERENCES rounds (id),
     CONSTRAINT events_round_id_fkey FOREIGN KEY(round_id) REFERENCES rounds (id)
 );
-CREATE INDEX events_experiment_id_idx ON events (experiment_id);
 COMMENT ON TABLE events IS 'An experiment''s log: every move of its head, run of a round, change of recipe and scheduled tick.';
 COMMENT ON COLUMN events.id IS 'The row''s id.';
 COMMENT ON COLUMN events.experiment_id IS 'The experiment.';
@@ -277,7 +275,6 @@ CREATE TABLE round_tasks (
     CONSTRAINT round_tasks_task_id_fkey FOREIGN KEY(task_id) REFERENCES tasks (id),
     CONSTRAINT round_tasks_source_id_fkey FOREIGN KEY(source_id) REFERENCES sources (id)
 );
-CREATE INDEX round_tasks_task_id_idx ON round_tasks (task_id);
 COMMENT ON TABLE round_tasks IS 'The tasks that a round was given. A training task that is also held out is never trained on.';
 COMMENT ON COLUMN round_tasks.round_id IS 'The round.';
 COMMENT ON COLUMN round_tasks.split IS 'train, validation or test.';
@@ -359,7 +356,6 @@ CREATE TABLE chat_calls (
     CONSTRAINT chat_calls_key_key UNIQUE (key),
     CONSTRAINT chat_calls_round_id_fkey FOREIGN KEY(round_id) REFERENCES rounds (id)
 );
-CREATE INDEX chat_calls_round_id_idx ON chat_calls (round_id);
 COMMENT ON TABLE chat_calls IS 'Every call to a chat model. A stored one is never made again.';
 COMMENT ON COLUMN chat_calls.id IS 'The row''s id.';
 COMMENT ON COLUMN chat_calls.key IS 'The hash of the model''s identity, the messages and the seed.';
@@ -407,7 +403,6 @@ CREATE TABLE checkpoints (
     CONSTRAINT checkpoints_parent_id_fkey FOREIGN KEY(parent_id) REFERENCES checkpoints (id),
     CONSTRAINT checkpoints_encoder_id_fkey FOREIGN KEY(encoder_id) REFERENCES checkpoints (id)
 );
-CREATE INDEX checkpoints_round_id_idx ON checkpoints (round_id);
 COMMENT ON TABLE checkpoints IS 'Stored weights. Checkpoints form a tree.';
 COMMENT ON COLUMN checkpoints.id IS 'The row''s id.';
 COMMENT ON COLUMN checkpoints.round_id IS 'The round that made it.';
@@ -466,7 +461,6 @@ CREATE TABLE checkpoint_files (
     CONSTRAINT checkpoint_files_part_check CHECK (part IN ('weights', 'optimizer')),
     CONSTRAINT checkpoint_files_checkpoint_id_fkey FOREIGN KEY(checkpoint_id) REFERENCES checkpoints (id)
 );
-CREATE INDEX checkpoint_files_sha256_idx ON checkpoint_files (sha256);
 COMMENT ON TABLE checkpoint_files IS 'A checkpoint''s manifest.';
 COMMENT ON COLUMN checkpoint_files.checkpoint_id IS 'The checkpoint.';
 COMMENT ON COLUMN checkpoint_files.part IS 'weights, or optimizer for state that only further training needs.';
@@ -498,8 +492,6 @@ CREATE TABLE groups (
     CONSTRAINT groups_version_id_fkey FOREIGN KEY(version_id) REFERENCES updates (id),
     CONSTRAINT groups_update_id_fkey FOREIGN KEY(update_id) REFERENCES updates (id)
 );
-CREATE INDEX groups_task_id_idx ON groups (task_id);
-CREATE INDEX groups_update_id_idx ON groups (update_id);
 COMMENT ON TABLE groups IS 'The trajectories that one version of the policy sampled on one task.';
 COMMENT ON COLUMN groups.id IS 'The row''s id.';
 COMMENT ON COLUMN groups.round_id IS 'The round that sampled it.';
@@ -650,7 +642,6 @@ CREATE TABLE file_versions (
     CONSTRAINT file_versions_kind_check CHECK (kind IN ('text', 'opaque', 'directory', 'symlink', 'absent')),
     CONSTRAINT file_versions_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX file_versions_trajectory_id_idx ON file_versions (trajectory_id);
 COMMENT ON TABLE file_versions IS 'Evidence: a path''s state after a change. Command -1 stands for the state before the first step.';
 COMMENT ON COLUMN file_versions.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN file_versions.command IS 'The number of the command whose process acted.';
@@ -670,7 +661,6 @@ CREATE TABLE file_reads (
     stop INTEGER,
     CONSTRAINT file_reads_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX file_reads_trajectory_id_idx ON file_reads (trajectory_id);
 COMMENT ON TABLE file_reads IS 'Evidence: a command read lines of a file.';
 COMMENT ON COLUMN file_reads.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN file_reads.command IS 'The number of the command whose process acted.';
@@ -685,7 +675,6 @@ CREATE TABLE probes (
     path BYTEA NOT NULL,
     CONSTRAINT probes_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX probes_trajectory_id_idx ON probes (trajectory_id);
 COMMENT ON TABLE probes IS 'Evidence: a command looked a path up.';
 COMMENT ON COLUMN probes.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN probes.command IS 'The number of the command whose process acted.';
@@ -699,7 +688,6 @@ CREATE TABLE ports (
     CONSTRAINT ports_action_check CHECK (action IN ('listen', 'connect')),
     CONSTRAINT ports_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX ports_trajectory_id_idx ON ports (trajectory_id);
 COMMENT ON TABLE ports IS 'Evidence: a command''s process bound a port, or connected to one.';
 COMMENT ON COLUMN ports.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN ports.command IS 'The number of the command whose process acted.';
@@ -713,7 +701,6 @@ CREATE TABLE processes (
     program BYTEA NOT NULL,
     CONSTRAINT processes_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX processes_trajectory_id_idx ON processes (trajectory_id);
 COMMENT ON TABLE processes IS 'Evidence: a process that outlived its command.';
 COMMENT ON COLUMN processes.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN processes.command IS 'The number of the command whose process acted.';
@@ -728,7 +715,6 @@ CREATE TABLE verifier_reads (
     CONSTRAINT verifier_reads_kind_check CHECK (kind IN ('file', 'port', 'process')),
     CONSTRAINT verifier_reads_trajectory_id_fkey FOREIGN KEY(trajectory_id) REFERENCES trajectories (id)
 );
-CREATE INDEX verifier_reads_trajectory_id_idx ON verifier_reads (trajectory_id);
 COMMENT ON TABLE verifier_reads IS 'Evidence: one member of E, the set that the verifier read or probed.';
 COMMENT ON COLUMN verifier_reads.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN verifier_reads.kind IS 'file, port or process.';
@@ -769,7 +755,6 @@ CREATE TABLE roots (
     CONSTRAINT roots_sample_id_fkey FOREIGN KEY(sample_id) REFERENCES samples (id),
     CONSTRAINT roots_call_id_fkey FOREIGN KEY(call_id) REFERENCES chat_calls (id)
 );
-CREATE INDEX roots_round_id_outcome_idx ON roots (round_id, outcome);
 COMMENT ON TABLE roots IS 'A position that a round tried to turn into an example, and what became of it.';
 COMMENT ON COLUMN roots.id IS 'The row''s id.';
 COMMENT ON COLUMN roots.round_id IS 'The round.';
@@ -946,7 +931,6 @@ CREATE TABLE edges (
     CONSTRAINT edges_source_id_fkey FOREIGN KEY(source_id) REFERENCES command_nodes (id),
     CONSTRAINT edges_target_id_fkey FOREIGN KEY(target_id) REFERENCES command_nodes (id)
 );
-CREATE INDEX edges_trajectory_id_idx ON edges (trajectory_id);
 COMMENT ON TABLE edges IS 'Derived: an edge of the dependency graph.';
 COMMENT ON COLUMN edges.trajectory_id IS 'The trajectory.';
 COMMENT ON COLUMN edges.source_id IS 'The earlier command.';
@@ -969,7 +953,6 @@ CREATE TABLE examples (
     CONSTRAINT examples_root_id_fkey FOREIGN KEY(root_id) REFERENCES roots (id),
     CONSTRAINT examples_merge_id_fkey FOREIGN KEY(merge_id) REFERENCES merges (id)
 );
-CREATE INDEX examples_round_id_idx ON examples (round_id);
 COMMENT ON TABLE examples IS 'A training example.';
 COMMENT ON COLUMN examples.id IS 'The row''s id.';
 COMMENT ON COLUMN examples.round_id IS 'The round that trains on it.';
@@ -984,6 +967,25 @@ ALTER TABLE experiments ADD CONSTRAINT experiments_head_id_fkey FOREIGN KEY(head
 ALTER TABLE roots ADD CONSTRAINT roots_from_child_id_fkey FOREIGN KEY(from_child_id) REFERENCES children (id) DEFERRABLE INITIALLY DEFERRED;
 ALTER TABLE rounds ADD CONSTRAINT rounds_checkpoint_id_fkey FOREIGN KEY(checkpoint_id) REFERENCES checkpoints (id) DEFERRABLE INITIALLY DEFERRED;
 ALTER TABLE training_runs ADD CONSTRAINT training_runs_start_id_fkey FOREIGN KEY(start_id) REFERENCES checkpoints (id) DEFERRABLE INITIALLY DEFERRED;
+CREATE INDEX chat_calls_round_id_idx ON chat_calls (round_id);
+CREATE INDEX checkpoint_files_sha256_idx ON checkpoint_files (sha256);
+CREATE INDEX checkpoints_round_id_idx ON checkpoints (round_id);
+CREATE INDEX edges_trajectory_id_idx ON edges (trajectory_id);
+CREATE INDEX events_experiment_id_idx ON events (experiment_id);
+CREATE INDEX examples_round_id_idx ON examples (round_id);
+CREATE INDEX file_reads_trajectory_id_idx ON file_reads (trajectory_id);
+CREATE INDEX file_versions_trajectory_id_idx ON file_versions (trajectory_id);
+CREATE INDEX groups_task_id_idx ON groups (task_id);
+CREATE INDEX groups_update_id_idx ON groups (update_id);
+CREATE INDEX ports_trajectory_id_idx ON ports (trajectory_id);
+CREATE INDEX probes_trajectory_id_idx ON probes (trajectory_id);
+CREATE INDEX processes_trajectory_id_idx ON processes (trajectory_id);
+CREATE INDEX roots_placement_idx ON roots (split_part(fen, ' ', 1));
+CREATE INDEX roots_round_id_outcome_id_idx ON roots (round_id, outcome, id);
+CREATE INDEX round_tasks_task_id_idx ON round_tasks (task_id);
+CREATE INDEX rounds_parent_id_idx ON rounds (parent_id);
+CREATE INDEX samples_record_id_idx ON samples USING hash (record_id);
+CREATE INDEX verifier_reads_trajectory_id_idx ON verifier_reads (trajectory_id);
 CREATE VIEW experiment_rounds AS
 WITH RECURSIVE ancestry(experiment_id, round_id, on_head_branch) AS (
     SELECT id, head_id, true FROM experiments WHERE head_id IS NOT NULL
