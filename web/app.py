@@ -1,0 +1,106 @@
+"""The lineage browser: read-only pages on loopback, with no script and nothing from elsewhere."""
+
+import socket
+from importlib.resources import files
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.convertors import IntegerConvertor, register_url_convertor
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lineal.methods.errors import InputError, LinealError
+from lineal.web import pages
+from lineal.web.rendering import TEMPLATES, render
+from lineal.workspace.settings import masked
+
+LOOPBACK = "127.0.0.1"
+HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+}
+
+
+class _Id(IntegerConvertor):
+    regex = "[0-9]{1,18}"  # What a bigint is sure to hold.
+
+
+register_url_convertor("id", _Id())
+
+
+def _with_headers(app: ASGIApp) -> ASGIApp:
+    added = [(name.encode(), value.encode()) for name, value in HEADERS.items()]
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        async def sending(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), *added]}
+            await send(message)
+
+        await app(scope, receive, sending)
+
+    return wrapped
+
+
+def _stylesheet(request: Request) -> Response:
+    return Response(files("lineal.web").joinpath("style.css").read_bytes(), media_type="text/css")
+
+
+def _icon(request: Request) -> Response:
+    return Response(str(TEMPLATES.get_template("figures.html").module.logo()), media_type="image/svg+xml")  # type: ignore[attr-defined]
+
+
+def _problem(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    else:
+        status, message = 404 if isinstance(error, InputError) else 503, masked(error)
+    return render(request, "problem.html", status, code=status, message=message)
+
+
+def create_app() -> ASGIApp:
+    """It shows the workspace that the environment names. Every route answers GET and HEAD only."""
+    for name in TEMPLATES.list_templates(["html"]):  # Compiled now, so that no first view waits for it.
+        TEMPLATES.get_template(name)
+    routes = [
+        Route("/", pages.home),
+        Route("/experiments/{name}", pages.experiment),
+        Route("/rounds/{id:id}", pages.one_round),
+        Route("/rounds/{id:id}/roots", pages.roots),
+        Route("/roots/{id:id}", pages.root),
+        Route("/examples/{id:id}", pages.example),
+        Route("/trajectories/{id:id}", pages.trajectory),
+        Route("/search", pages.results),
+        Route("/style.css", _stylesheet),
+        Route("/icon.svg", _icon),
+    ]
+    # Another site could otherwise point its own name at this address, and read the pages as its own.
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=[LOOPBACK, "localhost"], www_redirect=False)
+    handlers = {HTTPException: _problem, LinealError: _problem}
+    return _with_headers(Starlette(routes=routes, middleware=[hosts], exception_handlers=handlers))
+
+
+def listen(port: int = 0) -> socket.socket:
+    """A socket on loopback. Port 0 takes any that is free."""
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        raise InputError(
+            f"Port {port} cannot be used: {error.strerror}. Choose another with --port."
+        ) from None
+
+
+def server() -> uvicorn.Server:
+    """Run it with `.run([listen()])`."""
+    config = uvicorn.Config(create_app(), log_level="warning", ws="none", lifespan="off", proxy_headers=False)
+    return uvicorn.Server(config)

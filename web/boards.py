@@ -1,0 +1,75 @@
+"""The geometry of a board's picture. A square is 45 units wide, as python-chess draws its pieces."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import chess
+import chess.svg
+from markupsafe import Markup
+
+SQUARE = 45
+_STYLE = re.compile(r'style="([^"]*)"')
+
+
+@dataclass(frozen=True)
+class Picture:
+    pieces: list[tuple[str, int, int]]
+    """Each one's id in `PIECES`, and its corner."""
+    marked: list[tuple[int, int]]
+    arrows: list[tuple[int, str]]
+    """Each one's place among the candidates, and its outline."""
+    files: str
+    ranks: str
+
+
+def _without_styles(tag: re.Match[str]) -> str:
+    """The pages' content policy forbids style attributes, so their declarations become attributes."""
+    if not (style := _STYLE.search(tag[0])):
+        return tag[0]
+    declared = dict(re.findall(r"([\w-]+)\s*:\s*([^;]+)", style[1]))
+    rest = re.sub(r'([\w-]+)="[^"]*"', lambda m: "" if m[1] in (*declared, "style") else m[0], tag[0])
+    name, _, tail = rest.partition(" ")
+    return " ".join([name, *(f'{key}="{value}"' for key, value in declared.items()), tail])
+
+
+PIECES = Markup(re.sub(r"<\w[^>]*>", _without_styles, "".join(chess.svg.PIECES.values())))
+
+
+def _corner(square: chess.Square, bottom: chess.Color) -> tuple[int, int]:
+    file, rank = chess.square_file(square), chess.square_rank(square)
+    column, row = (file, 7 - rank) if bottom == chess.WHITE else (7 - file, rank)
+    return column * SQUARE, row * SQUARE
+
+
+def _arrow(move: chess.Move, bottom: chess.Color) -> str:
+    start, end = (
+        complex(*_corner(square, bottom)) + complex(SQUARE, SQUARE) / 2
+        for square in (move.from_square, move.to_square)
+    )
+    length = abs(end - start)
+    half = [complex(13, 4), complex(length - 14, 4), complex(length - 14, 11.5)]
+    outline = [*half, complex(length + 4, 0), *(point.conjugate() for point in reversed(half))]
+    placed = (start + point * (end - start) / length for point in outline)
+    return " ".join(f"{point.real:.1f},{point.imag:.1f}" for point in placed)
+
+
+def picture(
+    fen: str, arrows: Iterable[str | None] = (), last: str | None = None, bottom: str = ""
+) -> Picture:
+    """Moves are in UCI notation. `bottom` is White or Black, and by default the side to move."""
+    board = chess.Board(fen)
+    side = bottom == "White" if bottom else board.turn
+    moved = chess.Move.from_uci(last) if last else None
+    return Picture(
+        pieces=[
+            (f"{chess.COLOR_NAMES[piece.color]}-{chess.piece_name(piece.piece_type)}", *_corner(square, side))
+            for square, piece in board.piece_map().items()
+        ],
+        marked=[_corner(square, side) for square in (moved.from_square, moved.to_square)] if moved else [],
+        arrows=[
+            (place, _arrow(chess.Move.from_uci(move), side)) for place, move in enumerate(arrows) if move
+        ],
+        files="abcdefgh" if side else "hgfedcba",
+        ranks="87654321" if side else "12345678",
+    )

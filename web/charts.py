@@ -1,0 +1,99 @@
+"""The geometry of charts: a line with intervals, or bars, beside any reference levels."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 10, 12, 24
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    low: float | None = None
+    high: float | None = None
+    label: str = ""
+    link: str = ""
+    aside: bool = False
+    """Off the line, as a round is that is not on the head's branch."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Everything is in the picture's own units."""
+
+    width: int
+    height: int
+    left: int
+    right: int
+    slot: float
+    """The room for one step along the x axis."""
+    zero: float
+    points: list[Point]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    levels: list[tuple[float, str]]
+
+
+def _step(span: float, most: int) -> float:
+    """The smallest of 1, 2, 5, 10 and so on that cuts `span` into `most` parts or fewer."""
+    unit = 10.0 ** math.floor(math.log10(span / most))
+    return next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= most * (1 + 1e-9))
+
+
+def _y_ticks(values: Sequence[float]) -> list[float]:
+    low, high = min(0, *values), max(0, *values)
+    step = _step(high - low if high - low > 1e-9 else 1, 4)
+    first = math.floor(low / step + 1e-9)
+    return [place * step for place in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
+
+
+def _finite(value: float | None) -> bool:
+    return value is not None and abs(value) < 1e100
+
+
+def chart(
+    points: Sequence[Point],
+    levels: Mapping[str, float] | None = None,
+    *,
+    percent: bool = False,
+    size: tuple[int, int] = (300, 170),
+) -> Chart | None:
+    """The x values are whole numbers, and the y axis includes 0. None if no point is finite."""
+    if not (points := [point for point in points if _finite(point.y)]):
+        return None
+    (width, height), levels = size, levels or {}
+    heights = [value for point in points for value in point[1:4] if isinstance(value, int | float)]
+    ticks = _y_ticks([value for value in (*heights, *levels.values()) if _finite(value)])
+    first, last = int(min(point.x for point in points)), int(max(point.x for point in points))
+    slot = (width - _LEFT - _RIGHT) / (last - first + 1)
+    stride = max(1, round(_step(last - first + 1, width // 50)))
+
+    def across(x: float) -> float:
+        return round(_LEFT + (x - first + 0.5) * slot, 1)
+
+    def up(y: float) -> float:
+        return round(_TOP + (ticks[-1] - y) / (ticks[-1] - ticks[0]) * (height - _TOP - _BOTTOM), 1)
+
+    def placed(point: Point) -> Point:
+        low, high = (up(end) if end is not None and _finite(end) else None for end in (point.low, point.high))
+        return point._replace(x=across(point.x), y=up(point.y), low=low, high=high)
+
+    def named(tick: float) -> str:
+        if percent:
+            return f"{tick * 100:g}%"
+        return f"{tick / 1000:g}k" if ticks[-1] >= 10_000 and tick else f"{tick:g}"
+
+    return Chart(
+        width=width,
+        height=height,
+        left=_LEFT,
+        right=width - _RIGHT,
+        slot=slot,
+        zero=up(0),
+        points=[placed(point) for point in points],
+        x_ticks=[(across(x), f"{x:,}") for x in range(-(-first // stride) * stride, last + 1, stride)],
+        y_ticks=[(up(tick), named(tick)) for tick in ticks],
+        levels=[(up(value), name) for name, value in levels.items() if _finite(value)],
+    )
