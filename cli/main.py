@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from typing import Any
 
 import click
@@ -25,6 +26,7 @@ COMMANDS = {
     "Train": {
         "run": ("run", "Create or continue an experiment."),
         "status": ("status", "List experiments, or show one's rounds and metrics."),
+        "schedule": ("schedule", "Add a round at each tick of a clock; list or remove schedules."),
         "rollback": ("rollback", "Make an earlier round the head."),
         "fork": ("fork", "Start an experiment from a round of another."),
         "compare": ("compare", "Compare two recipes, and their results item by item."),
@@ -38,6 +40,8 @@ COMMANDS = {
     },
     "Use a checkpoint": {
         "explain": ("explain", "Get a checkpoint's move and explanation for a position."),
+        "uci": ("explain", "Run a checkpoint as an engine for a chess GUI."),
+        "eval": ("evaluation", "Measure a checkpoint's rating, no-mistake rates and prose."),
         "export": ("export", "Write out a checkpoint, or what it was trained on."),
     },
     "Check inputs": {
@@ -49,6 +53,7 @@ COMMANDS = {
         "up": ("services", "Start the servers, the worker and the web pages."),
         "down": ("services", "Stop everything that this workspace started."),
         "doctor": ("services", "Say what is missing, and how to get it."),
+        "workspace": ("workspace", "Back up, restore, verify, prune, mirror or migrate."),
         "env": ("services", "Print shell exports for the prefect and mlflow commands."),
     },
 }
@@ -108,7 +113,14 @@ def main() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Wind down as on Ctrl-C.
-    lineal(prog_name="lineal")
+    try:
+        lineal(prog_name="lineal")
+    except SystemExit as end:
+        # At exit Prefect sends its queued events, and tries for minutes if its server is gone.
+        timer = threading.Timer(5 if end.code else 60, os._exit, [end.code or 0])
+        timer.daemon = True
+        timer.start()
+        raise
 
 
 if __name__ == "__main__":

@@ -62,6 +62,10 @@ def env_command() -> None:
 
     from lineal.workspace.services import client_environment
 
-    for name, value in client_environment().items():
+    variables = client_environment()
+    from lineal.flows.deployments import create_work_pool
+
+    create_work_pool()  # `prefect deploy` needs it.
+    for name, value in variables.items():
         if os.environ.get(name) != value:  # So the passwords of shared services are not printed.
             click.echo(f"export {name}={shlex.quote(value)}")

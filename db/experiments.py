@@ -68,7 +68,8 @@ def refuse_fixed_changes(old: Mapping[str, Any], recipe: Recipe) -> None:
 
 
 def _start_over(unfinished: Round) -> str:
-    return f"Put it back to resume, or give up that round with `lineal rollback {unfinished.experiment} --discard`."
+    discard = f"lineal rollback {unfinished.experiment} --discard"
+    return f"Put it back to resume, or give up that round with `{discard}`."
 
 
 def adopt_recipe(
@@ -86,8 +87,8 @@ def adopt_recipe(
         harmless = (*recipe.OPERATIONAL, *_moved(changes, recipe))
         if material := {key: change for key, change in changes.items() if not within(key, harmless)}:
             raise InputError(
-                f"Round {unfinished.number} of {experiment.name} is unfinished, and the recipe has changed since it "
-                f"began ({describe(material)}). {_start_over(unfinished)}"
+                f"Round {unfinished.number} of {experiment.name} is unfinished, and the recipe has changed "
+                f"since it began ({describe(material)}). {_start_over(unfinished)}"
             )
         set_round(connection, unfinished.id, recipe=dumped)
     if changes:
@@ -125,7 +126,7 @@ def _changed(before: Pinned, now: Pinned, roles: Iterable[str]) -> list[str]:
 def open_round(
     connection: Connection, experiment: Row[Any], recipe: Recipe, pinned: Pinned
 ) -> tuple[Round, str]:
-    """The round after the head: the unfinished one, or else a new attempt. Also says which components changed."""
+    """The round after the head (the unfinished one, or a new attempt), and which components changed."""
     if unfinished := unfinished_round(connection, experiment.id):
         before = pinned_components(connection, unfinished.id)
         changed = _changed(before, pinned, {item[0] for item in (*before, *pinned)})
@@ -135,8 +136,8 @@ def open_round(
             )
         if changed:
             raise InputError(
-                f"Round {unfinished.number} of {experiment.name} is unfinished, and its input has changed since it "
-                f"began ({'; '.join(changed)}). {_start_over(unfinished)}"
+                f"Round {unfinished.number} of {experiment.name} is unfinished, and its input has changed "
+                f"since it began ({'; '.join(changed)}). {_start_over(unfinished)}"
             )
         return unfinished, ""
     number = next_number(connection, experiment)

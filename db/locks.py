@@ -1,4 +1,7 @@
-"""One writer per experiment: a lock keeps others out, and a token guards each commit should the lock be lost."""
+"""One writer per experiment, and a guard on the store's files.
+
+A lock keeps other writers out, and a token guards each commit should the lock be lost.
+"""
 
 import getpass
 import os
@@ -17,7 +20,15 @@ from lineal.methods.errors import RunError
 
 EXPERIMENT_LOCKS = 0x4C494E31
 """The first key of Lineal's advisory locks. The second is the experiment's id."""
-_GRACE_SECONDS = 1.0  # Postgres needs a moment to notice that a killed holder is gone.
+STORE_PATIENCE_SECONDS = 30.0
+_STORE_LOCK = 0x4C494E33
+_GRACE_SECONDS = 2.0  # Postgres needs a moment to notice that a killed holder is gone.
+_LOCK_SESSION = (
+    "tcp_keepalives_idle = 60",
+    "tcp_keepalives_interval = 10",
+    "tcp_keepalives_count = 6",
+    "idle_session_timeout = 0",
+)
 
 
 class Busy(RunError):
@@ -49,7 +60,7 @@ def _holder(action: str) -> str:
 
 @contextmanager
 def writing(engine: Engine, experiment_id: int, action: str) -> Iterator[Writer]:
-    """Holds the experiment, or raises `Busy` with the holder's name. `action` is a phrase like "a rollback"."""
+    """Holds the experiment, or raises `Busy` with its holder. `action` is a phrase like "a rollback"."""
     this = experiments.c.id == experiment_id
     with engine.connect() as connection:
         connection.detach()  # The lock must end with this block, not go back into the pool.
@@ -61,6 +72,9 @@ def writing(engine: Engine, experiment_id: int, action: str) -> Iterator[Writer]
                 ).one()
                 raise Busy(f"The experiment {name} is held by {holder}. Wait for that to end, or stop it.")
             time.sleep(0.1)
+        # A host that vanishes frees its lock in two minutes, and one that is only quiet keeps it.
+        for setting in _LOCK_SESSION:
+            connection.exec_driver_sql(f"SET {setting}")
         writer = Writer(experiment_id, uuid4())
         connection.execute(update(experiments).where(this).values(owner=writer.token, holder=_holder(action)))
         connection.commit()
@@ -79,5 +93,26 @@ def check_owner(connection: Connection, writer: Writer) -> None:
 
 def is_held(connection: Connection, experiment_id: int) -> bool:
     query = """SELECT EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
-               WHERE d.datname = current_database() AND locktype = 'advisory' AND classid = :a AND objid = :b)"""
+               WHERE d.datname = current_database() AND locktype = 'advisory'
+               AND classid = :a AND objid = :b)"""
     return bool(connection.scalar(text(query), {"a": EXPERIMENT_LOCKS, "b": experiment_id}))
+
+
+def keep_files(connection: Connection) -> None:
+    """Until this transaction ends, nothing is freed from the checkpoint store."""
+    connection.execute(select(func.pg_advisory_xact_lock_shared(_STORE_LOCK)))
+
+
+@contextmanager
+def freeing_files(engine: Engine) -> Iterator[Connection]:
+    """A connection that has the store to itself. It never queues, so its wait holds up no one."""
+    with engine.connect() as connection:
+        connection.detach()
+        deadline = time.monotonic() + STORE_PATIENCE_SECONDS
+        while not connection.scalar(select(func.pg_try_advisory_lock(_STORE_LOCK))):
+            if time.monotonic() > deadline:
+                raise Busy(
+                    "The store is being added to, backed up or verified. Prune it when that has ended."
+                )
+            time.sleep(0.1)
+        yield connection

@@ -29,7 +29,8 @@ def _database() -> str:
     if workspace.database_url is None and not Daemon(workspace, "postgres").process():
         return f"embedded, from {programs(workspace)}; starts when needed"
     with connect(workspace).connect() as connection:
-        return f"{masked(workspace.database_url or 'embedded')}; schema {revision_of(connection) or 'not made yet'}"
+        schema = revision_of(connection) or "not made yet"
+    return f"{masked(workspace.database_url or 'embedded')}; schema {schema}"
 
 
 def _prefect() -> str:
@@ -52,7 +53,9 @@ def _mlflow() -> str:
         mlflow_client().search_experiments(max_results=1)
     except Exception as error:
         cause = str(error).partition("\n")[0][:200]
-        raise InputError(f"{url} cannot be used: {cause}. Check MLFLOW_TRACKING_URI, or unset it.") from None
+        raise InputError(
+            f"{masked(url)} cannot be used: {cause}. Check MLFLOW_TRACKING_URI, or unset it."
+        ) from None
     return masked(url)
 
 

@@ -18,12 +18,16 @@ from lineal.db.tables import training_runs
 from lineal.flows.method import RoundResult, method_of
 from lineal.flows.session import experiment_tag, mark_crashed, naming_outages, prefect_session
 from lineal.flows.shards import task_runner
+from lineal.flows.watchdog import watching
 from lineal.lineage.gate import gate_verdict
+from lineal.methods.errors import RunError
+from lineal.recipes.base import RetentionSettings
 from lineal.recipes.loading import revise_recipe
 from lineal.tasks.rounds import commit, load_round
 from lineal.workspace.database import database, reading
-from lineal.workspace.mirror import try_mirror, warm_mirror
+from lineal.workspace.mirror import mirror, try_mirror, warm_mirror
 from lineal.workspace.prefect_server import launch_prefect
+from lineal.workspace.pruning import check_room, in_units, prune
 from lineal.workspace.settings import current_workspace, masked
 
 log = logging.getLogger(__name__)
@@ -40,9 +44,14 @@ def holding(name: str, action: str) -> Iterator[Writer]:
         with prefect_session():
             mark_crashed(experiment)
             try:
-                yield writer
-            finally:
-                try_mirror(name)
+                with watching(current_workspace()):
+                    yield writer
+            except BaseException:
+                with suppress(Exception):  # What stopped the run is the one thing to say.
+                    mirror(name)
+                raise
+            mark_crashed(experiment)  # Again, for tasks whose last word Prefect had not yet stored.
+            try_mirror(name)
 
 
 @flow(persist_result=False, validate_parameters=False)
@@ -82,20 +91,31 @@ def _note_stop(claim: Claim, error: BaseException) -> None:
     cause = storable(masked(error)) or (
         "Interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__
     )
-    # The database may be what failed, or the round another run's by now. The first error is the one to show.
+    # The database may be what failed, or the round another run's by now. The first error is what to show.
     with suppress(Exception), commit(claim) as connection:
         if (this := load_round(claim)).state == "running":
             set_round(connection, this.id, state="stopped", error=cause)
             record_event(connection, this.experiment_id, "stopped", cause, round_id=this.id)
 
 
+def _apply_retention(name: str, retention: RetentionSettings) -> None:
+    if not (retention.weights or retention.optimizer_states):
+        return
+    try:
+        if freed := prune(name).bytes:
+            log.info("Retention freed %s", in_units(freed))
+    except (RunError, OSError) as error:  # The round is made, and the next one prunes for both.
+        log.warning("Nothing was freed after this round: %s", masked(error))
+
+
 def advance(name: str, writer: Writer) -> Round:
-    """Makes the round after the head, or finishes it. Call it inside `holding`. The result is done or gated."""
+    """Makes or finishes the round after the head, inside `holding`. The result is done or gated."""
     with reading() as connection:
         experiment = get_experiment(connection, name)
         number = next_number(connection, experiment)
     recipe = revise_recipe(experiment.recipe)
     pinned = method_of(recipe).components(recipe, number)
+    check_room(experiment, recipe.retention)
     with database().begin() as connection:
         check_owner(connection, writer)
         this, change = open_round(connection, experiment, recipe, pinned)
@@ -114,4 +134,5 @@ def advance(name: str, writer: Writer) -> Round:
     this = load_round(claim)
     log.info("Round %d made %s in %.0f s", number, this.label, time.monotonic() - started)
     try_mirror(name)
+    _apply_retention(name, recipe.retention)
     return this

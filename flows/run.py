@@ -111,10 +111,8 @@ def run(
     name = planned.experiment
     with database().begin() as connection:
         create_experiment(connection, name, planned.recipe, planned.overrides)
-    from lineal.flows.rounds import (
-        advance,
-        holding,
-    )  # Only now: bad input should not wait for Prefect's import.
+    # Only now: bad input should not wait for Prefect's import.
+    from lineal.flows.rounds import advance, holding
 
     with holding(name, "a run") as writer:
         with database().begin() as connection:
@@ -130,7 +128,7 @@ def run(
         for _ in range(first, planned.last_round + 1):
             if (made := advance(name, writer)).state == "gated":
                 raise RunError(
-                    f"The gate kept the head at round {made.number - 1}: {made.error}. Run again for another attempt, "
-                    f"or accept this one with `lineal rollback {name} --to-id {made.id}`."
+                    f"The gate kept the head at round {made.number - 1}: {made.error}. Run again for "
+                    f"another attempt, or accept this one with `lineal rollback {name} --to-id {made.id}`."
                 )
     return experiment_status(name)

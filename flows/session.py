@@ -2,14 +2,20 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import httpx
 import psycopg
 from prefect import get_client
 from prefect.client.schemas import StateType, filters
-from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    temporary_settings,
+)
 from prefect.states import Crashed
 from sqlalchemy import Row, exc
 
@@ -21,6 +27,7 @@ from lineal.workspace.settings import current_workspace, masked
 log = logging.getLogger(__name__)
 
 _ACTIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
+_BROKEN = [StateType.CRASHED, StateType.FAILED, StateType.CANCELLED]
 
 
 @contextmanager
@@ -41,9 +48,10 @@ def prefect_session() -> Iterator[None]:
     """Flows and clients inside this block use the workspace's Prefect, which is started if need be."""
     workspace = current_workspace()
     found = prefect_environment(workspace)
-    settings: dict[Any, str] = {PREFECT_API_URL: found["PREFECT_API_URL"]}
+    settings: dict[Any, object] = {PREFECT_API_URL: found["PREFECT_API_URL"]}
     if secret := found.get("PREFECT_API_AUTH_STRING"):
         settings[PREFECT_API_AUTH_STRING] = secret
+        settings[PREFECT_CLIENT_MAX_RETRIES] = 1  # The embedded server does not come back by itself.
     with temporary_settings(settings), naming_outages():
         if workspace.prefect_url:
             with get_client(sync_client=True) as client:
@@ -60,20 +68,31 @@ def experiment_tag(experiment: Row[Any]) -> str:
     return f"lineal:{experiment.name}:{content_hash(experiment.created_at.timestamp())[:8]}"
 
 
+def _in_states(tags: list[str], states: list[StateType]) -> filters.FlowRunFilter:
+    return filters.FlowRunFilter(
+        tags=filters.FlowRunFilterTags(all_=tags),
+        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=states)),
+    )
+
+
 def mark_crashed(experiment: Row[Any]) -> None:
     """Call this holding the experiment: any of its rounds that still look alive then are not."""
     tag, state = [experiment_tag(experiment)], Crashed(message="Its process ended without a word.")
-    flows = filters.FlowRunFilter(
-        tags=filters.FlowRunFilterTags(all_=tag),
-        state=filters.FlowRunFilterState(type=filters.FlowRunFilterStateType(any_=_ACTIVE)),
-    )
     tasks = filters.TaskRunFilter(
         tags=filters.TaskRunFilterTags(all_=tag),
         state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_ACTIVE)),
     )
     with get_client(sync_client=True) as client:
-        for flow_run in client.read_flow_runs(flow_run_filter=flows):
+        for flow_run in client.read_flow_runs(flow_run_filter=_in_states(tag, _ACTIVE)):
             client.set_flow_run_state(flow_run.id, state, force=True)
             log.info("The flow run '%s' had died, and is now marked as crashed", flow_run.name)
-        for task_run in client.read_task_runs(task_run_filter=tasks):
+            if flow_run.parent_task_run_id:  # The tick or deployed run around it was the same process.
+                with suppress(ObjectNotFound):
+                    parent_id = client.read_task_run(flow_run.parent_task_run_id).flow_run_id
+                    if parent_id and client.read_flow_run(parent_id).state_type in _ACTIVE:
+                        client.set_flow_run_state(parent_id, state, force=True)
+        # Tasks' states arrive late, so those of a flow run that completed may only look alive.
+        for task_run in client.read_task_runs(
+            task_run_filter=tasks, flow_run_filter=_in_states(tag, _BROKEN)
+        ):
             client.set_task_run_state(task_run.id, state, force=True)

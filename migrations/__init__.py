@@ -8,5 +8,5 @@ VERSIONS = Path(__file__).parent / "versions"
 
 
 def known_revisions() -> list[str]:
-    """Oldest first. A revision's file is `NNNN_what.py`, so that a current database needs no Alembic import."""
+    """Oldest first. Read from the files' names, so that a current database needs no Alembic import."""
     return sorted(path.name.partition("_")[0] for path in VERSIONS.glob("[0-9]*.py"))

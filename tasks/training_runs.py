@@ -12,11 +12,11 @@ from sqlalchemy.dialects.postgresql import insert
 
 from lineal.db.bulk import copy_missing, copy_rows
 from lineal.db.checkpoints import Part, StoredFile, manifest
-from lineal.db.locks import Claim
+from lineal.db.locks import Claim, keep_files
 from lineal.db.tables import checkpoint_files, checkpoints, training_metrics, training_runs
 from lineal.methods.hashing import content_hash
 from lineal.tasks.rounds import commit, load_round
-from lineal.workspace.database import reading
+from lineal.workspace.database import database, reading
 from lineal.workspace.mirror import try_mirror
 from lineal.workspace.progress import progress
 from lineal.workspace.store import Store
@@ -130,6 +130,13 @@ class TrainingRun:
         optimizer: Path | None = None,
     ) -> int:
         """Stores the folders as this run's checkpoint, and returns its id."""
+        with database().begin() as guard:  # A file that is stored already must stay until our rows name it.
+            keep_files(guard)
+            return self._finish(weights, label, alias, encoder_id, optimizer)
+
+    def _finish(
+        self, weights: Path, label: str, alias: str | None, encoder_id: int | None, optimizer: Path | None
+    ) -> int:
         store = Store()
         parts: dict[str, list[StoredFile]] = {"weights": store.add(weights, self.key)}
         if optimizer is not None:

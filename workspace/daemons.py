@@ -63,7 +63,7 @@ class Daemon:
         return self.workspace.home / "run" / f"{self.name}.{suffix}"
 
     def process(self) -> psutil.Process | None:
-        """The running server. A reused process id, or a record copied from another workspace, is none."""
+        """The running server. A reused process id, or another workspace's copied record, is none."""
         try:
             record = json.loads(self._file("json").read_text())
             process = psutil.Process(record["pid"])
@@ -75,7 +75,7 @@ class Daemon:
         return process if same and _living(process) else None
 
     def port(self) -> int:
-        """The loopback port of the running server, or else its last one if that is free, so that links last."""
+        """The running server's loopback port, or else its last one if that is free, so that links last."""
         last = 0
         with suppress(OSError, ValueError):
             last = int(self._file("port").read_text())
@@ -151,5 +151,5 @@ _CHILDREN: list[psutil.Popen] = []
 
 
 def reap() -> None:
-    """Collects servers that this process started and that have ended. Postgres takes a zombie for a rival."""
+    """Collects the servers that this process started and that have ended."""
     _CHILDREN[:] = [child for child in _CHILDREN if child.poll() is None]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, make_url, text
 from sqlalchemy.engine import ExceptionContext
 
-from lineal.methods.errors import InputError, Outage
+from lineal.methods.errors import InputError, Outage, RunError
 from lineal.migrations import VERSION_TABLE, known_revisions
 from lineal.workspace.postgres import embedded_url, start_postgres
 from lineal.workspace.settings import Workspace, current_workspace, masked
@@ -51,8 +51,8 @@ def connect(workspace: Workspace) -> Engine:
         engine.connect().close()
     except exc.DBAPIError as error:
         raise InputError(
-            f"The database {masked(url)} cannot be reached: {_first_line(error)}. Check LINEAL_DATABASE_URL, or unset "
-            "it to use the workspace's own."
+            f"The database {masked(url)} cannot be reached: {_first_line(error)}. "
+            "Check LINEAL_DATABASE_URL, or unset it to use the workspace's own."
         ) from None
     event.listen(engine, "handle_error", _as_outage)
     return engine
@@ -90,12 +90,28 @@ def migrate(workspace: Workspace, engine: Engine, *, asked: bool = False) -> Non
             )
         elif revision is not None and not asked:
             raise InputError(
-                f"The shared database has schema {revision}, and this Lineal needs {newest}. Back it up, stop its "
-                "other users, and run `lineal workspace migrate`."
+                f"The shared database has schema {revision}, and this Lineal needs {newest}. "
+                "Back it up, stop its other users, and run `lineal workspace migrate`."
             )
         from lineal.migrations.upgrade import upgrade
 
-        upgrade(connection)
+        try:
+            upgrade(connection)
+        except exc.DBAPIError as error:
+            raise RunError(
+                f"The database could not be migrated, and is unchanged: {_first_line(error)}"
+            ) from error
+
+
+def migrate_on_request() -> tuple[str | None, str]:
+    """Migrates a shared database too. Returns its revision before and after."""
+    workspace = current_workspace()
+    engine = connect(workspace)
+    with engine.connect() as connection:
+        before = revision_of(connection)
+    migrate(workspace, engine, asked=True)
+    engine.dispose()
+    return before, known_revisions()[-1]
 
 
 @functools.cache

@@ -16,7 +16,8 @@ from sqlalchemy import Connection, Row, func, select, text, update
 from lineal.db.bulk import storable
 from lineal.db.metrics import read_metrics
 from lineal.db.rounds import Round, branch, get_experiment, get_round
-from lineal.db.tables import checkpoints, rounds, training_metrics, training_runs
+from lineal.db.tables import checkpoints, experiments, rounds, training_metrics, training_runs
+from lineal.methods.errors import Outage
 from lineal.recipes.keys import flatten
 from lineal.workspace.daemons import exclusively
 from lineal.workspace.database import database
@@ -42,6 +43,7 @@ def _client(workspace: Workspace) -> "MlflowClient":
     for name, value in {
         **QUIET,
         "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+        "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
         "MLFLOW_LOGGING_LEVEL": "WARNING",
     }.items():
         os.environ.setdefault(name, value)
@@ -62,7 +64,7 @@ def mlflow_client() -> "MlflowClient":
 
 
 def warm_mirror() -> None:
-    """Pays for MLflow's import and first start now, while other servers come up. `try_mirror` reports faults."""
+    """Pays for MLflow's import and first start while other servers come up. `try_mirror` reports faults."""
     with suppress(Exception):
         mlflow_client()
 
@@ -84,12 +86,29 @@ def mirror(experiment: str, *, rebuild: bool = False) -> None:
         _mirror_aliases(client, connection, experiment)
 
 
+def _cause(error: Exception) -> str:
+    return masked(str(error).strip().partition("\n")[0])[:300]
+
+
+def rebuild_mirror(experiment: str | None = None) -> list[str]:
+    """Puts back whatever MLflow lacks, for one experiment or for all. Returns their names."""
+    with database().connect() as connection:
+        every = select(experiments.c.name).order_by(experiments.c.id)  # A fork after what it inherits from.
+        names = [get_experiment(connection, experiment).name] if experiment else [*connection.scalars(every)]
+    for name in names:
+        try:
+            mirror(name, rebuild=True)
+        except Exception as error:
+            raise Outage(f"MLflow cannot be written: {_cause(error)}. Check MLFLOW_TRACKING_URI.") from error
+    return names
+
+
 def try_mirror(experiment: str) -> bool:
     """Postgres is the truth, so a mirror that fails is worth a warning and no more."""
     try:
         mirror(experiment)
     except Exception as error:
-        cause = masked(str(error).strip().partition("\n")[0])[:300]
+        cause = _cause(error)
         log.warning("MLflow is behind (%s). The next run, or `lineal workspace mirror`, catches up.", cause)
         return False
     return True
@@ -121,7 +140,7 @@ def _open_run(client: "MlflowClient", target: str, run: Row[Any], made_in: Round
         target, int(run.started_at.timestamp() * 1000), {"lineal.key": str(run.key)}, name
     )
     values = [
-        Param(key, storable(str(value))[:6000]) for key, value in flatten(made_in.stored_recipe).items()
+        Param(key, storable(masked(value))[:6000]) for key, value in flatten(made_in.stored_recipe).items()
     ]
     for begin in range(0, len(values), 100):
         client.log_batch(created.info.run_id, params=values[begin : begin + 100])
@@ -181,7 +200,8 @@ def _mirror_run(client: "MlflowClient", connection: Connection, target: str, run
 
 def _version(client: "MlflowClient", model: str, checkpoint: Row[Any], run_id: str | None) -> str:
     """A version points at the checkpoint. Its files stay in Lineal's store."""
-    mine = f"tags.`lineal.checkpoint_id` = '{checkpoint.id}' AND tags.`lineal.content_hash` = '{checkpoint.content_hash}'"
+    mine = f"tags.`lineal.checkpoint_id` = '{checkpoint.id}'"
+    mine += f" AND tags.`lineal.content_hash` = '{checkpoint.content_hash}'"
     if found := client.search_model_versions(f"name = '{model}' AND {mine}"):
         return str(found[0].version)
     tags = {
@@ -200,9 +220,10 @@ def _alias(label: str) -> str:
 
 
 def _mirror_aliases(client: "MlflowClient", connection: Connection, experiment: str) -> None:
-    """`head` and the labels follow the head's branch. A fork registers what it inherited under its own name."""
+    """`head` and the labels follow the head's branch. A fork registers what it inherited as its own."""
     along = branch(connection, get_experiment(connection, experiment).head_id)
-    query = text("""SELECT c.*, t.mlflow_run_id FROM checkpoints c JOIN training_runs t ON t.id = c.training_run_id
+    query = text("""SELECT c.*, t.mlflow_run_id FROM checkpoints c
+                    JOIN training_runs t ON t.id = c.training_run_id
                     WHERE c.round_id = ANY(:rounds) ORDER BY c.id""")
     own = {item.id for item in along if item.experiment == experiment}
     wanted = {}

@@ -9,10 +9,11 @@ import shutil
 import signal
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import psycopg
 
 from lineal.methods.errors import InputError, Outage
@@ -64,16 +65,16 @@ def programs(workspace: Workspace) -> Path:
     installed = _installations()
     if not installed:
         raise InputError(
-            "No Postgres server is installed. Run scripts/setup, or install it (apt install postgresql; brew install "
-            "postgresql). LINEAL_POSTGRES_BIN names its folder of programs, if that is somewhere unusual."
+            "No Postgres server is installed. Run scripts/setup, or install it (apt install postgresql; "
+            "brew install postgresql). LINEAL_POSTGRES_BIN names its folder of programs, if that is unusual."
         )
     marker = workspace.home / "postgres" / "PG_VERSION"
     needed = int(marker.read_text()) if marker.exists() else max(installed)
     if needed not in installed:
         raise InputError(
-            f"The cluster in {marker.parent} was made by Postgres {needed}, and this machine has {max(installed)}. "
-            f"Install Postgres {needed} beside it. To move on, then run `lineal workspace backup` with that, and "
-            "`lineal workspace restore` into a new LINEAL_HOME."
+            f"The cluster in {marker.parent} was made by Postgres {needed}, and this machine has "
+            f"{max(installed)}. Install Postgres {needed} beside it. Then, to leave it behind, run "
+            "`lineal workspace backup`, and `lineal workspace restore` into a new LINEAL_HOME."
         )
     return installed[needed]
 
@@ -152,7 +153,7 @@ def _initialise(workspace: Workspace, binaries: Path) -> None:
     fresh.rename(workspace.home / "postgres")
 
 
-def _accepts(workspace: Workspace) -> bool:
+def accepts(workspace: Workspace) -> bool:
     try:
         psycopg.connect(embedded_url(workspace, "postgres"), connect_timeout=10).close()
     except psycopg.OperationalError:
@@ -160,24 +161,35 @@ def _accepts(workspace: Workspace) -> bool:
     return True
 
 
+def _clear_false_locks(workspace: Workspace) -> None:
+    """Postgres trusts a pid file whose process exists, be it a zombie or the server of a copy's original."""
+    data = workspace.home / "postgres"
+    for lock in (data / "postmaster.pid", socket_folder(workspace) / ".s.PGSQL.5432.lock"):
+        with suppress(OSError, ValueError, psutil.Error):
+            named = psutil.Process(abs(int(lock.read_text().partition("\n")[0])))
+            if named.status() == psutil.STATUS_ZOMBIE or Path(named.cwd()) != data.resolve():
+                lock.unlink()
+
+
 def start_postgres(workspace: Workspace) -> None:
     """Returns once the cluster accepts connections. Quick when it is up."""
     daemon, data = Daemon(workspace, "postgres"), workspace.home / "postgres"
-    if daemon.process() and _accepts(workspace):
+    if daemon.process() and accepts(workspace):
         return
     with exclusively(workspace, "postgres"):
-        if not daemon.process() and not (data.exists() and _accepts(workspace)):
+        if not daemon.process() and not (data.exists() and accepts(workspace)):
             binaries = programs(workspace)
             if not data.exists():
                 _initialise(workspace, binaries)
             _private(data)
             _private(socket_folder(workspace))
             reap()
+            _clear_false_locks(workspace)
             settings = {**_OPTIONS, "unix_socket_directories": socket_folder(workspace)}
             with _as_server(data) as (path, options):
                 flags = [f"--{name}={value}" for name, value in settings.items()]
                 daemon.launch([str(binaries / "postgres"), "-D", path, *flags], _ENVIRONMENT, **options)
-        daemon.wait_until(lambda: _accepts(workspace))
+        daemon.wait_until(lambda: accepts(workspace))
 
 
 def stop_postgres(workspace: Workspace) -> bool:

@@ -12,6 +12,7 @@ from lineal.workspace.prefect_server import launch_prefect, prefect_environment
 from lineal.workspace.settings import Workspace, current_workspace
 
 WORK_POOL = "lineal"
+_MOST_FLOW_RUNS = 8  # Each is a process, and a worker that was down finds many ticks waiting.
 _STOP_ORDER = ("worker", "ui", "mlflow", "prefect")
 
 
@@ -49,10 +50,19 @@ def start_worker() -> None:
         "process",
         "--install-policy",
         "never",
+        "--limit",
+        str(_MOST_FLOW_RUNS),
     ]
     daemon = Daemon(workspace, "worker")
     seen = 0 if daemon.process() or not daemon.log.exists() else daemon.log.stat().st_size
-    _launch(workspace, "worker", arguments, **prefect_environment(workspace))
+    variables = {
+        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "INFO",  # The worker's console is its log file.
+        "PREFECT_LOGGING_EXTRA_LOGGERS": "lineal",
+        "PREFECT_RUNNER_AUTO_INSTALL_DEPENDENCIES": "false",
+        "PREFECT_WORKER_QUERY_SECONDS": "3",
+        "PYTHONUNBUFFERED": "1",
+    }
+    _launch(workspace, "worker", arguments, **variables, **prefect_environment(workspace))
     daemon.wait_until(lambda: b"started!" in daemon.log.read_bytes()[seen:])
 
 

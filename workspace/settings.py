@@ -44,7 +44,8 @@ class Workspace:
             (self.home / name).mkdir(exist_ok=True)
         except OSError as error:
             raise InputError(
-                f"The workspace {self.home} cannot be written: {error.strerror}. Set LINEAL_HOME to a folder of yours."
+                f"The workspace {self.home} cannot be written: {error.strerror}. "
+                "Set LINEAL_HOME to a folder of yours."
             ) from None
         return self.home / name
 

@@ -4,7 +4,7 @@ import os
 import posixpath
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
@@ -19,7 +19,7 @@ from lineal.workspace.settings import Workspace, current_workspace, masked
 
 
 class Store:
-    """`blobs/` holds checkpoints' files. `runs/KEY/` holds all that a training run has written but not finished."""
+    """`blobs/` holds checkpoints' files, and `runs/KEY/` what an unfinished training run has written."""
 
     def __init__(self, workspace: Workspace | None = None) -> None:
         self.workspace = workspace or current_workspace()
@@ -42,7 +42,8 @@ class Store:
             yield
         except OSError as error:
             raise Outage(
-                f"The checkpoint store {masked(self.url)} cannot be written: {masked(error.strerror or error)}. "
+                f"The checkpoint store {masked(self.url)} cannot be written: "
+                f"{masked(error.strerror or error)}. "
                 "Make room (`lineal workspace prune`) or mend it, then run the same command again."
             ) from None
 
@@ -50,10 +51,16 @@ class Store:
         self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
         self.fs.put_file(str(source), target)
         if self.is_local:
-            with open(
-                target, "rb"
-            ) as file:  # The row that names this file must not outlast it in a power cut.
-                os.fsync(file.fileno())
+            self._sync(target)
+
+    def _sync(self, path: str) -> None:
+        """The row that names a file must not outlast it in a power cut."""
+        for name in (path, posixpath.dirname(path)):
+            handle = os.open(name, os.O_RDONLY)
+            try:
+                os.fsync(handle)
+            finally:
+                os.close(handle)
 
     def add_file(self, source: Path, sha256: str, key: UUID) -> None:
         """Puts a file under its hash, whole or not at all, by way of the run `key`'s folder."""
@@ -65,6 +72,8 @@ class Store:
                 self._put(source, partial)
                 self.fs.makedirs(posixpath.dirname(target), exist_ok=True)
                 self.fs.mv(partial, target)
+                if self.is_local:
+                    self._sync(target)
             finally:
                 with suppress(OSError):
                     self.fs.rm_file(partial)
@@ -93,7 +102,8 @@ class Store:
             self._place(self.blob(file.sha256), folder / file.path, copy=copy)
             if file_hash(folder / file.path) != file.sha256:
                 raise RunError(
-                    f"{file.path} is damaged in the store: {masked(self.blob(file.sha256))}. Restore a backup."
+                    f"{file.path} is damaged in the store: {masked(self.blob(file.sha256))}. "
+                    "`lineal workspace restore --files-only BACKUP` puts it back."
                 )
 
     @contextmanager
@@ -106,9 +116,13 @@ class Store:
     def add_snapshot(self, key: UUID, step: int, folder: Path) -> None:
         """A snapshot counts only once the database names its step."""
         with self._writing():
-            self._remove(f"{self._run(key)}/{step}")
-            for name, path in _files(folder):
-                self._put(path, f"{self._run(key)}/{step}/{name}")
+            self.remove(f"{self._run(key)}/{step}")
+            try:
+                for name, path in _files(folder):
+                    self._put(path, f"{self._run(key)}/{step}/{name}")
+            except OSError:
+                self.remove(f"{self._run(key)}/{step}")  # Half a snapshot would keep a full store full.
+                raise
 
     @contextmanager
     def snapshot(self, key: UUID, step: int) -> Iterator[Path | None]:
@@ -123,13 +137,19 @@ class Store:
 
     def clear_run(self, key: UUID, keep_step: int | None = None) -> None:
         if keep_step is None:
-            self._remove(self._run(key))
+            self.remove(self._run(key))
             return
         for name in self.fs.ls(self._run(key), detail=False):
             if posixpath.basename(name.rstrip("/")) != str(keep_step):
-                self._remove(name)
+                self.remove(name)
 
-    def _remove(self, path: str) -> None:
+    def run_sizes(self, keys: Container[str]) -> dict[str, int]:
+        """The folders that these training runs have left, each with its size."""
+        self.fs.invalidate_cache()
+        folders = self.fs.ls(f"{self.root}/runs", detail=False) if self.fs.exists(f"{self.root}/runs") else []
+        return {name: self.fs.du(name) for name in folders if posixpath.basename(name.rstrip("/")) in keys}
+
+    def remove(self, path: str) -> None:
         with suppress(FileNotFoundError):
             self.fs.rm(path, recursive=True)
 

@@ -1,0 +1,83 @@
+"""Which stored files are still needed, and which a retention setting lets go."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, func, select, text, tuple_, update
+
+from lineal.db.rounds import branch
+from lineal.db.tables import checkpoint_files, checkpoints, experiments, rounds
+
+_files = checkpoint_files.c
+
+# The checkpoints from which training may go on: heads, fork points, gated rounds that wait to be accepted,
+# and all that an unfinished round has made or starts from.
+_NEEDED = """
+SELECT r.checkpoint_id FROM experiments e JOIN rounds r
+    ON r.id IN (e.head_id, e.forked_from_id) OR (r.state = 'gated' AND r.parent_id = e.head_id)
+UNION
+SELECT c.id FROM rounds r LEFT JOIN rounds parent ON parent.id = r.parent_id
+JOIN checkpoints c ON c.round_id = r.id OR c.id = parent.checkpoint_id
+WHERE r.state IN ('running', 'stopped')
+"""
+
+
+class StoredPart(NamedTuple):
+    checkpoint_id: int
+    label: str
+    experiment: str
+    part: str
+
+
+def _stored_parts(connection: Connection) -> Sequence[Row[Any]]:
+    query = (
+        select(checkpoints, experiments.c.name, _files.part)
+        .join(checkpoint_files, _files.checkpoint_id == checkpoints.c.id)
+        .join(rounds, rounds.c.id == checkpoints.c.round_id)
+        .join(experiments, experiments.c.id == rounds.c.experiment_id)
+    )
+    return connection.execute(query.where(_files.freed_at.is_(None)).distinct()).all()
+
+
+def spare_parts(
+    connection: Connection, experiment: Row[Any], weights: int | None, optimizer_states: int | None
+) -> list[StoredPart]:
+    """What the experiment made and can do without, if it keeps so many of its last rounds. None keeps all."""
+    along, stored = branch(connection, experiment.head_id), _stored_parts(connection)
+    needed = set(connection.scalars(text(_NEEDED)))
+    own = {row.id for row in stored if row.name == experiment.name}
+
+    def beyond(last: int | None) -> set[int]:
+        return set() if last is None else own - needed - {item.checkpoint_id for item in along[-last:]}
+
+    # Round 0's model is the reference of a KL term, and an encoder is needed with all that was trained on it.
+    spare = beyond(weights) - set(connection.scalars(select(rounds.c.checkpoint_id).filter_by(number=0)))
+    spare -= {row.encoder_id for row in stored if row.part == "weights" and row.id not in spare}
+    going = {"weights": spare, "optimizer": spare | beyond(optimizer_states)}
+    return sorted(
+        StoredPart(row.id, row.label, row.name, row.part) for row in stored if row.id in going[row.part]
+    )
+
+
+def mark_freed(connection: Connection, parts: Sequence[StoredPart]) -> None:
+    chosen = tuple_(_files.checkpoint_id, _files.part).in_([(one.checkpoint_id, one.part) for one in parts])
+    connection.execute(update(checkpoint_files).where(chosen).values(freed_at=func.clock_timestamp()))
+
+
+def blob_sizes(connection: Connection, *, freed: bool) -> dict[str, int]:
+    """The files that every checkpoint which had them has let go of; or else those that some still holds."""
+    query = select(_files.sha256, func.max(_files.bytes)).group_by(_files.sha256)
+    rows = connection.execute(query.having(func.every(_files.freed_at.is_not(None)) == freed))
+    return dict(rows.all())
+
+
+def closed_runs(connection: Connection) -> set[str]:
+    """The keys of the training runs that will never resume."""
+    query = """SELECT t.key::text FROM training_runs t JOIN rounds r ON r.id = t.round_id
+               WHERE r.state NOT IN ('running', 'stopped')"""
+    return set(connection.scalars(text(query)))
+
+
+def checkpoint_bytes(connection: Connection, checkpoint_id: int | None) -> int:
+    query = select(func.sum(_files.bytes)).where(_files.checkpoint_id == checkpoint_id)
+    return int(connection.scalar(query) or 0)

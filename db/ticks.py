@@ -1,0 +1,31 @@
+"""What an experiment's events say about its schedule."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row, func, select
+
+from lineal.db.tables import events
+
+_FRESH_STARTS = ("advanced", "rolled_back", "scheduled", "schedule_paused")
+_OUTCOMES = ("tick_done", "tick_failed", "tick_gated")
+
+
+def fruitless_ticks(connection: Connection, experiment_id: int) -> int:
+    """Ticks that began a round since the head last moved, or the schedule was last set or paused."""
+    own = events.c.experiment_id == experiment_id
+    since = connection.scalar(select(func.max(events.c.id)).where(own, events.c.kind.in_(_FRESH_STARTS)))
+    query = select(func.count()).where(own, events.c.kind == "tick_started", events.c.id > (since or 0))
+    return connection.execute(query).scalar_one()
+
+
+def ticked_since(connection: Connection, experiment_id: int, moment: datetime | None) -> bool:
+    query = select(events.c.id).where(events.c.experiment_id == experiment_id, events.c.kind.in_(_OUTCOMES))
+    return moment is not None and bool(connection.scalar(query.where(events.c.happened_at > moment).limit(1)))
+
+
+def last_tick(connection: Connection, experiment_id: int) -> Row[Any] | None:
+    """The latest event of the schedule, skipped ticks aside."""
+    kinds = ("scheduled", "schedule_paused", "tick_started", *_OUTCOMES)
+    query = select(events).where(events.c.experiment_id == experiment_id, events.c.kind.in_(kinds))
+    return connection.execute(query.order_by(events.c.id.desc()).limit(1)).first()

@@ -1,0 +1,62 @@
+"""Lineal's flows as Prefect deployments. They name modules, so a worker needs the package and no checkout."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from prefect import Flow, flow, get_client
+from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.exceptions import ObjectAlreadyExists
+
+from lineal.flows.run import run
+from lineal.flows.session import prefect_session
+from lineal.workspace.services import WORK_POOL
+
+
+@flow(name="lineal-run", persist_result=False)
+def run_experiment(
+    recipe: str | None = None,
+    name: str | None = None,
+    rounds: int | None = None,
+    files: dict[str, list[str]] | None = None,
+    overrides: dict[str, Any] | None = None,
+) -> None:
+    """Creates or continues an experiment, as `lineal run` does."""
+    run(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+
+
+def create_work_pool() -> None:
+    """One that exists is left as it is."""
+    from prefect.workers.process import ProcessWorker
+
+    template = ProcessWorker.get_default_base_job_template()
+    with prefect_session(), get_client(sync_client=True) as client, suppress(ObjectAlreadyExists):
+        client.create_work_pool(WorkPoolCreate(name=WORK_POOL, type="process", base_job_template=template))
+
+
+def register(
+    deployed: Flow[..., Any],
+    name: str,
+    parameters: dict[str, Any] | None = None,
+    clock: CronSchedule | None = None,
+    *,
+    paused: bool = False,
+) -> DeploymentResponse:
+    """Creates or replaces a deployment. It runs in this directory, where a recipe's own modules are found."""
+    create_work_pool()
+    with prefect_session(), get_client(sync_client=True) as client:
+        made = client.create_deployment(
+            client.create_flow(deployed),
+            name,
+            description=deployed.description,
+            entrypoint=f"{deployed.fn.__module__}.{deployed.fn.__name__}",
+            pull_steps=[{"prefect.deployments.steps.set_working_directory": {"directory": os.getcwd()}}],
+            work_pool_name=WORK_POOL,
+            parameters=parameters,
+            parameter_openapi_schema=deployed.parameters.model_dump_for_openapi(),
+            schedules=[DeploymentScheduleCreate(schedule=clock)] if clock else [],
+            paused=paused,
+        )
+        return client.read_deployment(made)

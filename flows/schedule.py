@@ -1,0 +1,239 @@
+"""Schedules: one Prefect deployment per experiment, whose every tick adds a round to the current head."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from prefect import Flow, State, flow, get_client
+from prefect._vendor.croniter import croniter
+from prefect.client.schemas import FlowRun, filters
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+from prefect.states import Completed, Failed
+from sqlalchemy import Row, select
+
+from lineal.db.experiments import adopt_recipe, next_number
+from lineal.db.locks import Busy, Writer, check_owner, writing
+from lineal.db.rounds import get_experiment, record_event
+from lineal.db.tables import experiments
+from lineal.db.ticks import fruitless_ticks, last_tick, ticked_since
+from lineal.flows.deployments import register, run_experiment
+from lineal.flows.rounds import advance, holding
+from lineal.flows.session import prefect_session
+from lineal.methods.errors import InputError
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import database, has_database, reading, reopen_database
+from lineal.workspace.services import start_worker
+from lineal.workspace.settings import masked
+
+log = logging.getLogger(__name__)
+
+_FLOW, _SUFFIX = "lineal-tick", "-schedule"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    experiment: str
+    cron: str
+    timezone: str
+    paused: bool
+    head: int | None
+    last_round: int
+    last_event: str | None
+    last_event_at: datetime | None
+
+
+def _load(name: str) -> tuple[Row[Any], int]:
+    """The experiment, and the number of its next round."""
+    with reading() as connection:
+        experiment = get_experiment(connection, name)
+        return experiment, next_number(connection, experiment)
+
+
+def _note(name: str, kind: str, detail: object = "") -> None:
+    with database().begin() as connection:
+        experiment_id = get_experiment(connection, name).id
+        record_event(connection, experiment_id, kind, masked(detail), prefect_flow_run_id=flow_run.id)
+
+
+def _deployment(name: str, run: FlowRun | None = None) -> DeploymentResponse | None:
+    """The deployment whose clock made this run, or else the experiment's own schedule."""
+    with get_client(sync_client=True) as client:
+        try:
+            if run and run.auto_scheduled and run.deployment_id:
+                return client.read_deployment(run.deployment_id)
+            return client.read_deployment_by_name(f"{_FLOW}/{name}{_SUFFIX}")
+        except ObjectNotFound:
+            return None
+
+
+def _at_last_round(name: str) -> str | None:
+    experiment, number = _load(name)
+    last = experiment.recipe["rounds"]
+    return f"The head is at round {number - 1}, and the last round is {last}." if number > last else None
+
+
+def _pause_if_due(name: str, run: FlowRun) -> None:
+    experiment, _ = _load(name)
+    with reading() as connection:
+        fruitless = fruitless_ticks(connection, experiment.id)
+    too_many = fruitless >= experiment.recipe["schedule"]["pause_after"]
+    reason = _at_last_round(name) or (too_many and f"{fruitless} ticks in a row failed or were gated.")
+    if reason and (deployment := _deployment(name, run)) and not deployment.paused:
+        with get_client(sync_client=True) as client:
+            client.pause_deployment(deployment.id)
+        _note(name, "schedule_paused", reason)
+
+
+def _reason_to_skip(name: str, run: FlowRun) -> str | None:
+    if (reason := _at_last_round(name)) or not run.auto_scheduled:
+        return reason
+    if (deployment := _deployment(name, run)) is None or deployment.paused:
+        return "The schedule was paused or removed."
+    with reading() as connection:  # Ticks that piled up while no worker ran make one round between them.
+        if ticked_since(connection, get_experiment(connection, name).id, run.expected_start_time):
+            return "Another tick has made a round since this one was due."
+    return None
+
+
+def _skip(name: str, reason: object) -> State[Any]:
+    _note(name, "tick_skipped", reason)
+    return Completed(name="Skipped", message=str(reason))
+
+
+def _make_round(name: str, writer: Writer) -> State[Any]:
+    _note(name, "tick_started")  # Before the work, so that a tick whose process is killed counts too.
+    try:
+        made = advance(name, writer)
+    except Exception as error:
+        _note(name, "tick_failed", str(error) or type(error).__name__)
+        raise
+    if made.state == "gated":
+        _note(name, "tick_gated", made.error)
+        return Failed(name="Gated", message=made.error)
+    _note(name, "tick_done", f"Round {made.number} made {made.label}.")
+    return Completed(message=f"Round {made.number} made {made.label}.")
+
+
+@flow(name=_FLOW, flow_run_name="{experiment} tick", persist_result=False)
+def tick(experiment: str) -> State[Any]:
+    """Adds one round to the experiment's current head, unless something else holds it."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    with ExitStack() as stack:
+        try:
+            writer = stack.enter_context(holding(experiment, "a scheduled tick"))
+        except Busy as busy:
+            return _skip(experiment, busy)
+        _pause_if_due(experiment, context.flow_run)
+        if reason := _reason_to_skip(experiment, context.flow_run):
+            return _skip(experiment, reason)
+        stack.callback(_pause_if_due, experiment, context.flow_run)
+        return _make_round(experiment, writer)
+
+
+def _clock(cron: str, timezone: str) -> CronSchedule:
+    try:
+        ZoneInfo(timezone)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InputError(f"There is no time zone {timezone!r}. Give one like Europe/Paris.") from None
+    try:
+        clock = CronSchedule(cron=cron, timezone=timezone)
+    except ValueError:
+        raise InputError(
+            f"{cron!r} is not a cron expression. Give five fields in quotes, such as '0 3 * * *' for 03:00."
+        ) from None
+    try:  # Such as the 31st of February.
+        croniter(cron).get_next()
+    except ValueError:
+        raise InputError(f"The cron expression {cron!r} names a date that never comes.") from None
+    return clock
+
+
+def _set_last_round(experiment: Row[Any], last: int) -> None:
+    with (
+        writing(database(), experiment.id, "a change of schedule") as writer,
+        database().begin() as connection,
+    ):
+        check_owner(connection, writer)
+        experiment = get_experiment(connection, experiment.name)
+        recipe = revise_recipe(experiment.recipe, {"rounds": last})
+        adopt_recipe(connection, experiment, recipe, {**experiment.overrides, "rounds": last})
+
+
+def _described(name: str, deployment: DeploymentResponse) -> Schedule:
+    experiment, number = _load(name)
+    with reading() as connection:
+        event = last_tick(connection, experiment.id)
+    clocks = [one.schedule for one in deployment.schedules if isinstance(one.schedule, CronSchedule)]
+    return Schedule(
+        experiment=name,
+        cron=", ".join(clock.cron for clock in clocks),
+        timezone=", ".join(clock.timezone or "UTC" for clock in clocks),
+        paused=deployment.paused or not any(one.active for one in deployment.schedules),
+        head=number - 1 if number else None,
+        last_round=experiment.recipe["rounds"],
+        last_event=event and f"{event.kind}: {event.detail}".removesuffix(": "),
+        last_event_at=event and event.happened_at,
+    )
+
+
+def schedule(
+    experiment: str, cron: str, *, rounds: int | None = None, timezone: str = "UTC", worker: bool = True
+) -> Schedule:
+    """Creates, replaces or resumes the experiment's schedule. `rounds` sets the round at which it pauses."""
+    clock = _clock(cron, timezone)
+    reopen_database()
+    stored, _ = _load(experiment)
+    if rounds not in (None, stored.recipe["rounds"]):
+        assert rounds is not None
+        _set_last_round(stored, rounds)
+    finished = _at_last_round(experiment)
+    with prefect_session():
+        _note(experiment, "scheduled", f"{cron} ({timezone})")
+        made = register(
+            tick, f"{experiment}{_SUFFIX}", {"experiment": experiment}, clock, paused=bool(finished)
+        )
+    if finished:
+        _note(experiment, "schedule_paused", finished)
+        log.warning(
+            "%s So the schedule is paused from the start. Raise the last round with --rounds.", finished
+        )
+    elif worker:
+        start_worker()
+    return _described(experiment, made)
+
+
+def schedules() -> list[Schedule]:
+    if not has_database():
+        return []
+    with reading() as connection:
+        names = {f"{name}{_SUFFIX}": name for name in connection.scalars(select(experiments.c.name))}
+    with prefect_session(), get_client(sync_client=True) as client:
+        found = client.read_deployments(
+            flow_filter=filters.FlowFilter(name=filters.FlowFilterName(any_=[_FLOW])),
+            deployment_filter=filters.DeploymentFilter(name=filters.DeploymentFilterName(any_=list(names))),
+        )
+    return [_described(names[one.name], one) for one in found if one.name in names]
+
+
+def unschedule(experiment: str) -> None:
+    """A round that a tick has begun goes on to its end."""
+    _load(experiment)
+    with prefect_session(), get_client(sync_client=True) as client:
+        if (deployment := _deployment(experiment)) is None:
+            raise InputError(f"{experiment} has no schedule. `lineal schedule` lists those that there are.")
+        client.delete_deployment(deployment.id)
+    _note(experiment, "unscheduled")
+
+
+def deploy() -> list[str]:
+    """Makes the deployments that prefect.yaml lists, and names them."""
+    deployed: dict[str, Flow[..., Any]] = {"experiment": run_experiment, "next-round": tick}
+    return [f"{one.name}/{register(one, name).name}" for name, one in deployed.items()]

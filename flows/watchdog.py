@@ -1,0 +1,74 @@
+"""Ends a run promptly, with one message, when one of the workspace's own servers goes away."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from lineal.methods.errors import Outage
+from lineal.workspace.daemons import Daemon
+from lineal.workspace.postgres import accepts
+from lineal.workspace.settings import Workspace
+
+_SECONDS = 1.0
+
+
+class _Gone(BaseException):
+    """Not an Exception, so that nothing on its way out takes it for a shard's failure and tries again."""
+
+
+def _interrupt(*_: object) -> NoReturn:
+    raise _Gone
+
+
+def _stopped(workspace: Workspace) -> str | None:
+    needed = {
+        "Postgres": not (workspace.database_url and workspace.prefect_url),
+        "Prefect": not workspace.prefect_url,
+    }
+    for name, is_needed in needed.items():
+        if is_needed and not Daemon(workspace, name.lower()).process():
+            return name
+    return None
+
+
+@contextmanager
+def _interrupting(workspace: Workspace) -> Iterator[None]:
+    """Training may go for minutes without a word to a server, so a thread keeps watch."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ended, main = threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        while not ended.wait(_SECONDS):
+            if _stopped(workspace):
+                signal.pthread_kill(main, signal.SIGUSR2)
+                return
+
+    before, thread = signal.signal(signal.SIGUSR2, _interrupt), threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        ended.set()
+        thread.join()
+        signal.signal(signal.SIGUSR2, before)
+
+
+@contextmanager
+def watching(workspace: Workspace) -> Iterator[None]:
+    """Whatever fails once a server has stopped is a consequence, so the message names the server instead."""
+    try:
+        with _interrupting(workspace):
+            yield
+    except (Exception, _Gone) as error:
+        closing = workspace.database_url is None and not accepts(workspace)
+        if (name := "Postgres" if closing else _stopped(workspace)) or isinstance(error, _Gone):
+            raise Outage(
+                f"The workspace's {name or 'Postgres or Prefect'} server stopped during the run. "
+                "Run the same command again: it starts the server and resumes."
+            ) from error
+        raise

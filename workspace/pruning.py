@@ -1,0 +1,87 @@
+"""Room in the checkpoint store: frees what nothing needs, and checks that a round will fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from lineal.db.locks import freeing_files
+from lineal.db.retention import StoredPart, blob_sizes, checkpoint_bytes, closed_runs, mark_freed, spare_parts
+from lineal.db.rounds import get_experiment, get_round, record_event
+from lineal.db.tables import experiments
+from lineal.methods.errors import InputError, Outage
+from lineal.recipes.base import RetentionSettings
+from lineal.workspace.database import database, reading
+from lineal.workspace.settings import masked
+from lineal.workspace.store import Store
+
+
+@dataclass(frozen=True)
+class Pruned:
+    parts: list[StoredPart]
+    snapshots: int
+    """Snapshots of training that was given up."""
+    bytes: int
+    """What leaves the store. A file that a kept checkpoint shares stays, and does not count."""
+    dry_run: bool
+
+
+def in_units(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _free(
+    connection: Connection, experiment: Row[Any], weights: int | None, states: int | None
+) -> list[StoredPart]:
+    kept = RetentionSettings.model_validate(experiment.recipe["retention"])
+    parts = spare_parts(connection, experiment, weights or kept.weights, states or kept.optimizer_states)
+    if parts:
+        mark_freed(connection, parts)
+        listed = ", ".join(f"{one.part} of {one.label} (checkpoint {one.checkpoint_id})" for one in parts)
+        record_event(connection, experiment.id, "pruned", listed)
+    return parts
+
+
+def prune(
+    experiment: str | None = None,
+    *,
+    weights: int | None = None,
+    optimizer_states: int | None = None,
+    dry_run: bool = False,
+) -> Pruned:
+    """Keeps weights and optimizer state for so many last rounds, by default as each recipe says.
+
+    Rows are marked first and files deleted after, so the next prune finishes an interrupted one. A file that
+    no row names is left alone.
+    """
+    if any(count is not None and count < 1 for count in (weights, optimizer_states)):
+        raise InputError("At least the head's round is kept. Give 1 or more.")
+    store = Store()
+    with freeing_files(database()) as connection:
+        every = select(experiments).order_by(experiments.c.id)
+        chosen = [get_experiment(connection, experiment)] if experiment else connection.execute(every).all()
+        parts = [part for one in chosen for part in _free(connection, one, weights, optimizer_states)]
+        blobs = {store.blob(sha256): size for sha256, size in blob_sizes(connection, freed=True).items()}
+        closed = closed_runs(connection)
+        (connection.rollback if dry_run else connection.commit)()
+        snapshots = store.run_sizes(closed)
+        going = {path: size for path, size in blobs.items() if store.fs.exists(path)} | snapshots
+        for path in () if dry_run else going:
+            store.remove(path)
+    return Pruned(parts, len(snapshots), sum(going.values()), dry_run)
+
+
+def check_room(experiment: Row[Any], retention: RetentionSettings) -> None:
+    """Refuses a round whose checkpoint, taken to be as large as the head's, would not fit."""
+    store = Store()
+    if (free := store.free_bytes()) is None:
+        return
+    with reading() as connection:
+        head = get_round(connection, experiment.head_id).checkpoint_id if experiment.head_id else None
+        size = checkpoint_bytes(connection, head)
+    if free < size + retention.free_gigabytes * 1e9:
+        raise Outage(
+            f"The checkpoint store {masked(store.url)} has {in_units(free)} free. The next round needs "
+            f"{in_units(size)}, and {retention.free_gigabytes:g} GB to spare (retention.free_gigabytes). "
+            "Make room (`lineal workspace prune`), then run the same command again."
+        )
