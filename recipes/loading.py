@@ -141,5 +141,7 @@ def _fault(schema: type[Recipe], fault: ErrorDetails) -> str:
     if fault["type"] == "missing":
         return f"{key} is missing"
     message = fault["msg"].removeprefix("Value error, ")
-    given = "" if isinstance(fault["input"], dict) else f" (not {fault['input']!r})"
+    # Under a chat model's settings, a wrong value may be a pasted key.
+    hidden = isinstance(fault["input"], dict) or {"chat", "judge"} & set(fault["loc"])
+    given = "" if hidden else f" (not {fault['input']!r})"
     return f"{key}: {message}{given}" if key else message

@@ -1,0 +1,24 @@
+import random
+
+import pytest
+
+from lineal.methods.statistics import mean_estimate, paired_difference
+
+
+def test_a_rate_has_wilsons_interval():
+    estimate = mean_estimate([1] * 8 + [0] * 2)
+    assert (estimate.value, estimate.low, estimate.high) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+
+
+def test_a_paired_interval_covers_the_true_difference_about_95_times_in_100():
+    chance, covered = random.Random(0), 0
+    for _ in range(1000):
+        first = {str(item): chance.gauss(0, 5) for item in range(12)}
+        found = paired_difference(first, {item: value + chance.gauss(1, 1) for item, value in first.items()})
+        covered += found.low < 1 < found.high
+    assert 930 <= covered <= 970
+
+
+def test_only_shared_items_are_paired():
+    assert paired_difference({"a": 0, "b": 1}, {"b": 3, "c": 9}).value == 2
+    assert paired_difference({"a": 0}, {"b": 1}) is None

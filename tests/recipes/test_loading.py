@@ -1,0 +1,68 @@
+import pytest
+
+from lineal.methods.errors import InputError
+from lineal.recipes.keys import difference, parse_settings
+from lineal.recipes.loading import load_recipe, revise_recipe, shipped_recipes
+
+OWN = 'extends = "queen-smoke"  # Für Müller\nseed = 3\n[sources]\ngames = ["games/mine.pgn"]\n[round]\nroots = 7\n'
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_a_shipped_recipe_loads_and_survives_being_stored(name):
+    recipe = load_recipe(name)
+    assert revise_recipe(recipe.model_dump(mode="json")) == recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_extends_another_and_its_paths_are_relative_to_itself(tmp_path, encoding, newline):
+    (tmp_path / "own.toml").write_bytes(OWN.replace("\n", newline).encode(encoding))
+    changes = difference(
+        *(load_recipe(name).model_dump(mode="json") for name in ("queen-smoke", tmp_path / "own.toml"))
+    )
+    assert changes == {
+        "seed": (0, 3),
+        "round.roots": (64, 7),
+        "sources.games": ([], [str(tmp_path / "games/mine.pgn")]),
+    }
+
+
+def test_settings_are_toml_or_else_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    given = [
+        "train.rate=1e-3",
+        "rules.at_limit=discard",
+        "train.steps=null",
+        "curriculum.steps.1=9",
+        "start=model",
+    ]
+    recipe = load_recipe("queen-smoke", parse_settings(given))
+    assert (recipe.train.rate, recipe.rules.at_limit, recipe.train.steps) == (0.001, "discard", None)
+    assert (recipe.curriculum.steps, recipe.start) == ((5, 9, 5, 5), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed = 1", "names no method"),
+        ('method = "quen"', "There is no method 'quen'"),
+        ('extends = "own.toml"', "extends itself"),
+        ('method = "queen"\nseed = \n', "line 2"),
+        ('method = "queen"\n[train]\nrat = 1', "did you mean train.rate"),
+        ('method = "queen"\nroots = 1', "did you mean round.roots"),
+        ('method = "queen"\n[train]\nrate = nan', "train.rate"),
+        ('method = "queen"\n[merger]\nkind = "chat"', "needs chat.model"),
+        ('method = "queen"\n[curriculum.kinds]\nlegal = 1', "no kind of question 'legal'"),
+    ],
+)
+def test_a_bad_recipe_names_its_fault(tmp_path, text, message):
+    (tmp_path / "own.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_recipe(tmp_path / "own.toml")
+
+
+@pytest.mark.parametrize("key", ["merger.chat.api_key", "merger.chat.key_variable"])
+def test_a_pasted_key_is_not_repeated_in_the_error(key):
+    with pytest.raises(InputError) as error:
+        load_recipe("queen-smoke", {"merger.chat.model": "m", key: "sk-very-secret"})
+    assert key in str(error.value) and "very-secret" not in str(error.value)
