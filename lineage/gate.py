@@ -21,9 +21,7 @@ def gate_verdict(connection: Connection, candidate: Round) -> str | None:
     shared = sorted(key for key in before.keys() & after.keys() if key[0] == metric)
     change = paired_difference(before[shared[0]], after[shared[0]], gate.confidence) if shared else None
     if change is None or change.high is None:
-        log.warning(
-            "The gate cannot judge: this round and its parent share no held-out results for %s.", metric
-        )
+        log.warning("The gate cannot judge: this round and its parent share too few results for %s.", metric)
         return None
     if change.high >= 0:
         return None

@@ -45,4 +45,7 @@ def paired_difference(
 ) -> Estimate | None:
     """The mean of second minus first over the items that both have, or None if they share none."""
     differences = [second[item] - first[item] for item in sorted(first.keys() & second.keys())]
+    # Equal differences have no spread, so Student's interval is a point. Then the sign test must agree.
+    if len(set(differences)) == 1 and differences[0] and 0.5 ** (len(differences) - 1) > 1 - confidence:
+        return Estimate(differences[0], count=len(differences))
     return _student(differences, confidence) if differences else None
