@@ -44,7 +44,7 @@ def resolve_checkpoint(connection: Connection, reference: str) -> Row[Any]:
 
 def manifest(connection: Connection, checkpoint_id: int, part: Part = "weights") -> list[StoredFile]:
     """Empty if the checkpoint never had this part; an error if it had, and it was freed."""
-    keep_files(connection)  # So that a rollback or fork in this transaction cannot race with a prune.
+    keep_files(connection)  # So that a rollback or fork cannot race with a prune.
     files = checkpoint_files.c
     query = select(checkpoint_files).where(files.checkpoint_id == checkpoint_id, files.part == part)
     rows = connection.execute(query.order_by(files.path)).all()
