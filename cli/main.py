@@ -36,6 +36,7 @@ COMMANDS = {
         "credit": ("credit", "Show where a stored trajectory's credit went."),
         "replay": ("replay", "Recompute stored decisions, or see what a setting would change."),
         "impact": ("impact", "Follow a source, task or phrase to the checkpoints that inherit it."),
+        "ui": ("ui", "Browse experiments, examples and trajectories as web pages."),
         "sql": ("sql", "Run a read-only query, or open psql."),
     },
     "Use a checkpoint": {

@@ -91,11 +91,17 @@ def start_mlflow_pages() -> None:
         daemon.wait_until(lambda: answers(f"{daemon.url()}/health"))
 
 
+def start_lineage_pages() -> None:
+    daemon = _launch(current_workspace(), "ui", ["lineal.cli.main", "ui", "--port", "PORT"])
+    daemon.wait_until(lambda: answers(f"{daemon.url()}/style.css"))
+
+
 def addresses() -> dict[str, str | None]:
     """Where each service's pages are, or None if they are not up."""
     workspace = current_workspace()
     shared_mlflow = workspace.mlflow_url if (workspace.mlflow_url or "").startswith("http") else None
     return {
+        "lineage": Daemon(workspace, "ui").url(),
         "prefect": (workspace.prefect_url or "").rstrip("/").removesuffix("/api")
         or Daemon(workspace, "prefect").url(),
         "mlflow": shared_mlflow or Daemon(workspace, "mlflow").url(),
@@ -106,6 +112,7 @@ def up() -> dict[str, str | None]:
     """Starts what is not running: the database, Prefect, its worker and the web pages."""
     reopen_database()
     launch_prefect(current_workspace())
+    start_lineage_pages()
     start_mlflow_pages()
     start_worker()
     return addresses()
