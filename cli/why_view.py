@@ -122,7 +122,7 @@ def print_derivation(found: Derivation) -> None:
             _label("Fact check", f"{len(found.false_claims)} of {found.claims} claims are false")
         )
         for claim in found.false_claims:
-            facts.add(_label(f"{claim.kind}:", claim.reason, claim.sentence, "red"))
+            facts.add(_label(claim.reason, body=claim.sentence, style="red"))
     tree.add(_label("Engine", f"{found.engine_move}, {found.score} for {side}", found.engine or ""))
     if found.children:
         children = tree.add(_label("Children", f"(scores for {side}; each text is for the other side)"))

@@ -19,8 +19,6 @@ class Picture:
     marked: list[tuple[int, int]]
     arrows: list[tuple[int, str]]
     """Each one's place among the candidates, and its outline."""
-    files: str
-    ranks: str
 
 
 def _without_styles(tag: re.Match[str]) -> str:
@@ -36,40 +34,30 @@ def _without_styles(tag: re.Match[str]) -> str:
 PIECES = Markup(re.sub(r"<\w[^>]*>", _without_styles, "".join(chess.svg.PIECES.values())))
 
 
-def _corner(square: chess.Square, bottom: chess.Color) -> tuple[int, int]:
-    file, rank = chess.square_file(square), chess.square_rank(square)
-    column, row = (file, 7 - rank) if bottom == chess.WHITE else (7 - file, rank)
-    return column * SQUARE, row * SQUARE
+def _corner(square: chess.Square) -> tuple[int, int]:
+    return chess.square_file(square) * SQUARE, (7 - chess.square_rank(square)) * SQUARE
 
 
-def _arrow(move: chess.Move, bottom: chess.Color) -> str:
+def _arrow(move: chess.Move) -> str:
     start, end = (
-        complex(*_corner(square, bottom)) + complex(SQUARE, SQUARE) / 2
+        complex(*_corner(square)) + complex(SQUARE, SQUARE) / 2
         for square in (move.from_square, move.to_square)
     )
     length = abs(end - start)
-    half = [complex(13, 4), complex(length - 14, 4), complex(length - 14, 11.5)]
-    outline = [*half, complex(length + 4, 0), *(point.conjugate() for point in reversed(half))]
+    half = [complex(16, 4), complex(length - 12, 4), complex(length - 12, 11.5)]
+    outline = [*half, complex(length + 6, 0), *(point.conjugate() for point in reversed(half))]
     placed = (start + point * (end - start) / length for point in outline)
     return " ".join(f"{point.real:.1f},{point.imag:.1f}" for point in placed)
 
 
-def picture(
-    fen: str, arrows: Iterable[str | None] = (), last: str | None = None, bottom: str = ""
-) -> Picture:
-    """Moves are in UCI notation. `bottom` is White or Black, and by default the side to move."""
-    board = chess.Board(fen)
-    side = bottom == "White" if bottom else board.turn
+def picture(fen: str, arrows: Iterable[str | None] = (), last: str | None = None) -> Picture:
+    """White is at the bottom. Moves are in UCI notation."""
     moved = chess.Move.from_uci(last) if last else None
     return Picture(
         pieces=[
-            (f"{chess.COLOR_NAMES[piece.color]}-{chess.piece_name(piece.piece_type)}", *_corner(square, side))
-            for square, piece in board.piece_map().items()
+            (f"{chess.COLOR_NAMES[piece.color]}-{chess.piece_name(piece.piece_type)}", *_corner(square))
+            for square, piece in chess.Board(fen).piece_map().items()
         ],
-        marked=[_corner(square, side) for square in (moved.from_square, moved.to_square)] if moved else [],
-        arrows=[
-            (place, _arrow(chess.Move.from_uci(move), side)) for place, move in enumerate(arrows) if move
-        ],
-        files="abcdefgh" if side else "hgfedcba",
-        ranks="87654321" if side else "12345678",
+        marked=[_corner(square) for square in (moved.from_square, moved.to_square)] if moved else [],
+        arrows=[(place, _arrow(chess.Move.from_uci(move))) for place, move in enumerate(arrows) if move],
     )

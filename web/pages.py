@@ -74,7 +74,7 @@ def experiment(request: Request) -> Response:
         parents = {item.id: item.parent_id for item in rounds_of(connection, name)}
         ids = [item.id for item in every]
         runs, forks = training_runs_of(connection, ids), forks_of(connection, name, ids)
-    measured = {key: ",.4g" for item in every for key in item.metrics if not key.startswith("baseline/")}
+    measured = {key: ",.3g" for item in every for key in item.metrics if not key.startswith("baseline/")}
     formats = {key: form for key, form in (_formats(name) or measured).items() if key in measured}
     after = cursor(request)
     listed = [item for item in every if item.id > after]

@@ -52,13 +52,13 @@ def _around(text: str, phrase: str) -> tuple[str, str, str]:
     )
 
 
-def figure(estimate: Estimate | None, form: str = ",.4g") -> str:
+def figure(estimate: Estimate | None, form: str = ",.3g") -> str:
     if estimate is None:
         return ""
     if estimate.value is None:
         sign, bound = ("≥", estimate.low) if estimate.low is not None else ("≤", estimate.high)
         return "" if bound is None else f"{sign} {bound:{form}}"
-    return format(estimate.value, ",.0f" if abs(estimate.value) >= 1000 and form[-1] == "g" else form)
+    return format(estimate.value, ",.0f" if abs(estimate.value) >= 100 and form[-1] == "g" else form)
 
 
 def _pages() -> dict[str, str | None]:

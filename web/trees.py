@@ -18,7 +18,7 @@ class Node:
     label: str
     note: str
     kind: str
-    """head, branch, early (one of round 0's first checkpoints), unfinished, aside or fork."""
+    """head, branch, unfinished, aside or fork; or early or encoder, for round 0's first checkpoints."""
     link: str
     parent: "Node | None"
 
@@ -58,11 +58,17 @@ def checkpoint_tree(
         return nodes[-1]
 
     placed: dict[int | None, Node] = {}
+    encoders = {run.encoder_id for run in runs}
     for item in (*status.rounds, *status.other_rounds):
         parent, link = placed.get(parents[item.id]), f"/rounds/{item.id}"
         for run in runs:
             if run.round_id == item.id and run.checkpoint_id not in (None, item.checkpoint_id):
-                parent = add(parent, run.label, f"round {item.number}", "early", link)
+                kind, note = (
+                    ("encoder", "frozen encoder")
+                    if run.checkpoint_id in encoders
+                    else ("early", f"round {item.number}")
+                )
+                parent = add(parent, run.label, note, kind, link)
         kind, word = _kind(item, status)
         note = f"round {item.number}" + (f" · {word}" if word else "")
         placed[item.id] = add(parent, item.alias or item.label or "…", note, kind, link)

@@ -12,8 +12,9 @@ def _listed(ids: str) -> str:
     return f"""
 SELECT t.id, t.fen, t.depth, t.outcome, t.reason, t.round_id, r.number AS round_number, e.name AS experiment,
        x.id AS example_id, o.name AS source, s.record_id,
-       (SELECT c.move FROM merges m JOIN children c ON c.id = m.chosen_child_id
-        WHERE m.root_id = t.id) AS move
+       (SELECT move FROM children WHERE id = coalesce(
+            (SELECT from_child_id FROM roots WHERE (sample_id, depth) = (t.sample_id, t.depth + 1)),
+            (SELECT chosen_child_id FROM merges WHERE root_id = t.id))) AS move
 FROM ({ids} ORDER BY 1 LIMIT :limit) page(id) JOIN roots t USING (id)
 JOIN rounds r ON r.id = t.round_id JOIN experiments e ON e.id = r.experiment_id
 JOIN samples s ON s.id = t.sample_id JOIN sources o ON o.id = s.source_id
