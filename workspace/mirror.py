@@ -21,7 +21,7 @@ from lineal.methods.errors import Outage
 from lineal.recipes.keys import flatten
 from lineal.workspace.daemons import exclusively
 from lineal.workspace.database import database
-from lineal.workspace.postgres import embedded_url, start_postgres
+from lineal.workspace.postgres import embedded_url, socket_folder, start_postgres
 from lineal.workspace.settings import QUIET, Workspace, current_workspace, masked
 
 if TYPE_CHECKING:
@@ -35,6 +35,12 @@ _BATCH = 1000
 
 def tracking_uri(workspace: Workspace) -> str:
     return workspace.mlflow_url or embedded_url(workspace, "mlflow", "psycopg")
+
+
+def artifact_root(workspace: Workspace) -> str:
+    """Lineal logs no artifacts, but each run needs a place for them, in a column of 200 characters."""
+    inside = workspace.folder("mlflow").as_uri()
+    return inside if len(inside) <= 150 else f"{socket_folder(workspace).as_uri()}-artifacts"
 
 
 @functools.cache
@@ -55,7 +61,7 @@ def _client(workspace: Workspace) -> "MlflowClient":
 
         start_postgres(workspace)
         with exclusively(workspace, "mlflow-schema"):
-            SqlAlchemyStore(uri, workspace.folder("mlflow").as_uri())
+            SqlAlchemyStore(uri, artifact_root(workspace))
     return MlflowClient(uri, uri)
 
 
@@ -87,7 +93,7 @@ def mirror(experiment: str, *, rebuild: bool = False) -> None:
 
 
 def _cause(error: Exception) -> str:
-    return masked(str(error).strip().partition("\n")[0])[:300]
+    return masked(str(getattr(error.__cause__, "orig", error)).strip().partition("\n")[0])[:300]
 
 
 def rebuild_mirror(experiment: str | None = None) -> list[str]:
@@ -117,7 +123,7 @@ def try_mirror(experiment: str) -> bool:
 def _experiment(client: "MlflowClient", name: str) -> str:
     if (found := client.get_experiment_by_name(name)) is None:
         workspace = current_workspace()
-        place = None if workspace.mlflow_url else (workspace.folder("mlflow") / name).as_uri()
+        place = None if workspace.mlflow_url else artifact_root(workspace)
         found = client.get_experiment(client.create_experiment(name, place))
     if found.lifecycle_stage != "active":
         client.restore_experiment(found.experiment_id)

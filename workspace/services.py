@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from lineal.workspace.daemons import Daemon, answers, exclusively
 from lineal.workspace.database import reopen_database
-from lineal.workspace.mirror import mlflow_client, tracking_uri
+from lineal.workspace.mirror import artifact_root, mlflow_client, tracking_uri
 from lineal.workspace.postgres import stop_postgres
 from lineal.workspace.prefect_server import launch_prefect, prefect_environment
 from lineal.workspace.settings import Workspace, current_workspace
@@ -85,7 +85,7 @@ def start_mlflow_pages() -> None:
             "--backend-store-uri",
             tracking_uri(workspace),
             "--default-artifact-root",
-            workspace.folder("mlflow").as_uri(),
+            artifact_root(workspace),
         ]
         daemon = _launch(workspace, "mlflow", arguments + stores, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
         daemon.wait_until(lambda: answers(f"{daemon.url()}/health"))
