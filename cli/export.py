@@ -25,8 +25,8 @@ def export_command(
 ) -> None:
     """Write a round's training data, or its checkpoint, to PATH.
 
-    jsonl and parquet hold examples with their provenance, and pgn Queen's as annotated games. atif is a folder
-    of trajectories with their credit, and checkpoint a folder that loads without the database.
+    jsonl and parquet hold examples with their provenance, and pgn Queen's as annotated games. atif is a
+    folder of trajectories with their credit, and checkpoint a folder that loads without the database.
     """
     from lineal.lineage.export import export
 
@@ -34,6 +34,5 @@ def export_command(
     if as_json:
         print_json(done)
     else:
-        say(
-            f"Wrote {done.count:,} {_COUNTED[done.format]} of round {done.round_number} ({done.label}) to {done.path}"
-        )
+        what = f"{done.count:,} {_COUNTED[done.format]}"
+        say(f"Wrote {what} of round {done.round_number} ({done.label}) to {done.path}")

@@ -14,6 +14,8 @@ _IDS, _LEAKS = 5, 50
 
 
 def _show_impact(found: "Impact") -> None:
+    if found.not_searched:
+        say(f"Not searched, since their method cannot be: {', '.join(found.not_searched)}.")
     if not found.uses:
         say("No training data matches, so no checkpoint is affected.")
         return

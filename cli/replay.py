@@ -51,8 +51,8 @@ def _show(report: "Replay") -> None:
     say(f"{report.checked:,} rows checked, {report.mismatches:,} mismatches.")
     if report.settings:
         say(
-            f"{report.changed:,} rows would change, and {report.needs_evidence:,} cases would need new evidence. "
-            "Nothing was written."
+            f"{report.changed:,} rows would change, and {report.needs_evidence:,} cases would need new "
+            "evidence. Nothing was written."
         )
 
 

@@ -31,15 +31,15 @@ def _last_clean_round(
     first = next((item for item in along if uses_in(connection, [item], wanted)), None)
     if first is None and not chosen:
         raise InputError(
-            f"Nothing that rounds 0 to {start.number} trained on matches. Check the spelling with `lineal impact`, "
-            f"or add --at {start.number} to exclude it from later rounds all the same."
+            f"Nothing that rounds 0 to {start.number} trained on matches. Check the spelling with "
+            f"`lineal impact`, or add --at {start.number} to exclude it from later rounds all the same."
         )
     if first is None:
         return start
     if chosen:
         raise InputError(
-            f"Round {first.number} trained on what you exclude, so a fork at round {start.number} would inherit it. "
-            "Leave out --at, and the fork starts before that round."
+            f"Round {first.number} trained on what you exclude, so a fork at round {start.number} would "
+            "inherit it. Leave out --at, and the fork starts before that round."
         )
     return along[first.number - 1] if first.number else None
 
@@ -73,10 +73,10 @@ def fork(
     exclude_records: Iterable[str] = (),
     exclude_phrases: Iterable[str] = (),
 ) -> ExperimentStatus:
-    """Makes the experiment `name`, with `experiment`'s recipe and `settings`, and with round `at` as its head.
+    """Makes the experiment `name`: `experiment`'s recipe with `settings`, and its round `at` as the head.
 
-    By default that is the head, or with exclusions the last round that did not train on them. Where round 0
-    did, the fork shares nothing, and its first run trains from the start.
+    By default that is the head, or with exclusions the last round that did not train on them. Where
+    round 0 did, the fork shares nothing, and its first run trains from the start.
     """
     check_name(name)
     if at is not None and at_id is not None:

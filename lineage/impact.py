@@ -1,4 +1,4 @@
-"""Follows a source, game, puzzle, task or phrase into training data, and on to every checkpoint that inherits it."""
+"""Follows a source, record or phrase to the data that it gave, and the checkpoints that inherit it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -46,6 +46,8 @@ class Impact:
     rows: int
     uses: list[RoundUse]
     checkpoints: list[Affected]
+    not_searched: list[str]
+    """Experiments of a plugged-in method that cannot be searched, or is not installed here."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class LeakCheck:
 
 
 def source_hashes(connection: Connection, given: str) -> list[str]:
-    """A source goes by its content, where it is a file at hand, and by the path, name or hash that is stored."""
+    """A source goes by its content, if it is a file at hand, and by its stored path, name or hash."""
     path, known = Path(given).expanduser(), connection.execute(select(sources_table)).all()
     try:
         content, place = file_hash(path) if path.is_file() else None, str(path.resolve())
@@ -75,7 +77,8 @@ def source_hashes(connection: Connection, given: str) -> list[str]:
     if not found:
         names = ", ".join(islice(dict.fromkeys(row.name for row in known), 10)) or "none"
         raise InputError(
-            f"No round has drawn on the source {given!r}. Give its file, name or hash. The table sources has: {names}."
+            f"No round has drawn on the source {given!r}. Give its file, name or hash. "
+            f"The table sources has: {names}."
         )
     return sorted({row.sha256 for row in found})
 
@@ -98,6 +101,14 @@ def uses_in(connection: Connection, searched: Sequence[Round], wanted: Exclusion
         for item in searched
         for use in extras_of(item.recipe, "be searched", "find_uses").find_uses(connection, item, wanted)
     ]
+
+
+def _is_searchable(item: Round) -> bool:
+    try:
+        extras_of(item.recipe, "be searched", "find_uses")
+    except InputError:
+        return False
+    return True
 
 
 _HEIRS = text("""
@@ -127,9 +138,11 @@ def impact(
     with reading() as connection:
         if experiment is None:
             ids = connection.scalars(select(rounds.c.id).order_by(rounds.c.id)).all()
-            searched = [get_round(connection, round_id) for round_id in ids]
+            every = [get_round(connection, round_id) for round_id in ids]
+            skipped = sorted({item.experiment for item in every if not _is_searchable(item)})
+            searched = [item for item in every if item.experiment not in skipped]
         else:
-            searched = rounds_of(connection, get_experiment(connection, experiment).name)
+            searched, skipped = rounds_of(connection, get_experiment(connection, experiment).name), []
         if (wanted := exclusions(connection, sources, records, phrases)) == Exclusions():
             raise InputError(
                 "Say what to follow: --source, --game, --puzzle, --task or --phrase; or use --leaks."
@@ -137,7 +150,7 @@ def impact(
         uses = uses_in(connection, searched, wanted)
         direct = [key for use in uses for key in use.checkpoint_ids]
         affected = [Affected(*row) for row in connection.execute(_HEIRS, {"direct": direct})]
-    return Impact(wanted.model_dump(), sum(use.count for use in uses), uses, affected)
+    return Impact(wanted.model_dump(), sum(use.count for use in uses), uses, affected, skipped)
 
 
 def check_leaks(reference: str) -> LeakCheck:

@@ -102,7 +102,7 @@ class Leak:
 
 class Examples(NamedTuple):
     columns: dict[str, Any]
-    """Each one's type: str, int, float or bool, `[T]` for a list, or a dict for a record. No value is None."""
+    """Each one's type: str, int, float, bool, `[T]` for a list, or a dict for a record. Never None."""
     rows: Iterable[dict[str, Any]]
 
 
@@ -130,7 +130,7 @@ class Extras(Protocol):
         """The id of the round that has this unit."""
 
     def dataset_hash(self, connection: Connection, stored: Round) -> str:
-        """Of the round's training data as it is stored now. A replay compares it with the one that was recorded."""
+        """Of the round's training data as it is stored now. A replay compares it with the recorded one."""
 
     def find_uses(self, connection: Connection, within: Round, wanted: Exclusions) -> Iterable[Use]:
         """What the round's training data would lack, had its recipe excluded `wanted`."""

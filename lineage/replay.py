@@ -41,7 +41,7 @@ class Replay:
     changed: int
     """Rows that `settings` would change, add or remove."""
     needs_evidence: int
-    """Cases that `settings` leave undecided, for want of a search, a text or a trajectory that was never made."""
+    """Cases that `settings` leave undecided, for want of a search, text or trajectory that nobody made."""
     outcomes: dict[str, int]
     mismatched: list[Difference]
     """Column by column, up to `LISTED`."""
@@ -110,8 +110,8 @@ def replay(
 ) -> Replay:
     """Replays every round that the experiment made or inherited, or one round, merge or trajectory.
 
-    With `settings`, which map dotted recipe keys to values, it replays the head's branch twice: as it was, and
-    with them. Nothing is ever written.
+    With `settings`, which map dotted recipe keys to values, it replays the head's branch twice: as it was,
+    and with them. Nothing is ever written.
     """
     if sum(choice is not None for choice in (number, round_id, merge, trajectory)) > 1:
         raise InputError("Choose one of a round's number, a round's id, a merge and a trajectory.")
@@ -128,7 +128,7 @@ def replay(
         for item, variation in zip(chosen, varied, strict=True):
             if item.rules_version != recipe.RULES_VERSION:
                 log.warning(
-                    "Round %d was decided by version %d of the rules, and this is version %d. Expect mismatches.",
+                    "Round %d ran with version %d of the rules, and this is %d. Expect mismatches.",
                     *(item.number, item.rules_version, recipe.RULES_VERSION),
                 )
             own.append(_replay_round(connection, item, item.recipe, only))

@@ -1,14 +1,12 @@
 """What a round trained on, as conversations: round 0's demonstrations, or an epoch's trajectories."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, text
 
 from lineal.db.rounds import Round
-from lineal.lineage.depgpo.atif import to_atif
+from lineal.lineage.depgpo.atif import export_atif
 from lineal.lineage.depgpo.stored import Credited, depgpo_recipe, round_trajectories
 from lineal.lineage.method import Examples
 from lineal.methods.depgpo.agent import Agent
@@ -68,10 +66,6 @@ def _trajectory_row(one: Credited, agent: Agent) -> dict[str, Any]:
     }
 
 
-def _training_trajectories(connection: Connection, stored: Round) -> Iterator[Credited]:
-    return (one for one in round_trajectories(connection, stored) if one.group.split == "train")
-
-
 def examples_of(connection: Connection, stored: Round) -> Examples:
     """Without the trajectories that no update used: those of replaced groups, and those with an error."""
     if not stored.number:
@@ -79,14 +73,11 @@ def examples_of(connection: Connection, stored: Round) -> Examples:
             _DEMONSTRATIONS, {"round": stored.id}, execution_options={"yield_per": 1000}
         )
         return Examples(_DEMONSTRATION, map(dict, found.mappings()))
-    agent, every = depgpo_recipe(stored).load_agent(), _training_trajectories(connection, stored)
+    agent = depgpo_recipe(stored).load_agent()
+    every = (one for one in round_trajectories(connection, stored) if one.group.split == "train")
     used = (one for one in every if not one.group.replaced and one.trajectory.error is None)
     return Examples(_TRAJECTORY, (_trajectory_row(one, agent) for one in used))
 
 
 def write_atif(connection: Connection, stored: Round, folder: Path) -> int:
-    count = 0
-    for one in _training_trajectories(connection, stored):
-        (folder / f"{one.id}.json").write_text(json.dumps(to_atif(one)) + "\n", encoding="utf-8")
-        count += 1
-    return count
+    return export_atif(stored.id, folder)

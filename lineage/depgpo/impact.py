@@ -1,4 +1,4 @@
-"""Finds tasks and files in DepGPO's training data: the warm start's demonstrations, and each update's batch."""
+"""Finds tasks and files in DepGPO's training data: demonstrations, and each update's batch."""
 
 from collections.abc import Iterator, Sequence
 
@@ -28,14 +28,15 @@ SELECT t.id FROM {_TRAINED} WHERE g.round_id = :round AND g.task_id IN (SELECT i
 # As in the warm start, an instruction that a remaining training task shares does not count.
 _DEMONSTRATIONS = f"""{_WANTED}, own AS MATERIALIZED (
     SELECT instruction FROM wanted EXCEPT
-    SELECT instruction FROM ({_USABLE} AND rt.round_id = :round) usable WHERE id NOT IN (SELECT id FROM wanted)
+    SELECT instruction FROM ({_USABLE} AND rt.round_id = :round) usable
+    WHERE id NOT IN (SELECT id FROM wanted)
 )
 SELECT d.id FROM demonstrations d WHERE d.round_id = :round AND d.state = 'kept'
 AND (d.source_id IN (SELECT id FROM files) OR EXISTS (SELECT FROM own k WHERE {_SHOWS}))"""
 
 
 def find_uses(connection: Connection, within: Round, wanted: Exclusions) -> Iterator[Use]:
-    """A task goes by its content, so a copy under another name counts. No phrase matches: they are Queen's."""
+    """A task goes by its content, so a copy under another name counts. Phrases are Queen's alone."""
     table, rows = ("trajectories", _TRAJECTORIES) if within.number else ("demonstrations", _DEMONSTRATIONS)
     asked = {"round": within.id, "sources": list(wanted.sources), "records": list(wanted.records)}
     query = text(f"SELECT count(*), (array_agg(id ORDER BY id))[1 : {LISTED}] FROM ({rows}) found")

@@ -38,7 +38,7 @@ _ROWS = text(f"""SELECT {", ".join("x.text" if name == "text" else f"p.{name}" f
 
 
 def examples_of(connection: Connection, stored: Round) -> Examples:
-    """In the order in which their positions were sampled, so that equal rounds give their rows in one order."""
+    """In the order of sampling, which ids need not follow."""
     found = connection.execute(_ROWS, {"round": stored.id}, execution_options={"yield_per": 1000}).mappings()
     return Examples(_COLUMNS, ({key: "" if v is None else v for key, v in row.items()} for row in found))
 

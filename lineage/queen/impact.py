@@ -10,9 +10,12 @@ from lineal.recipes.base import Exclusions
 
 _SAMPLED = """(s.source_id IN (SELECT id FROM sources WHERE sha256 = ANY(:sources))
                OR s.record_id = ANY(:records))"""
+_PLAYED_ON = f"""SELECT g.id FROM games g JOIN samples s ON (s.round_id, s.fen) = (g.round_id, g.start_fen)
+WHERE g.round_id = :round AND g.purpose = 'sampling' AND s.purpose = 'roots' AND {_SAMPLED}"""
 _EXAMPLES = f"""
 SELECT x.id FROM examples x JOIN roots t ON t.id = x.root_id JOIN samples s ON s.id = t.sample_id
-WHERE x.round_id = :round AND ({_SAMPLED} OR x.readable ~* ANY(:phrases) OR x.text ~* ANY(:phrases))"""
+WHERE x.round_id = :round
+AND ({_SAMPLED} OR s.game_id IN ({_PLAYED_ON}) OR x.readable ~* ANY(:phrases) OR x.text ~* ANY(:phrases))"""
 _POSITIONS = f"SELECT s.id FROM samples s WHERE s.round_id = :round AND s.purpose = :purpose AND {_SAMPLED}"
 _TRAINED = text("""SELECT c.id, t.name FROM checkpoints c JOIN training_runs t ON t.id = c.training_run_id
                    WHERE c.round_id = :round ORDER BY c.id""")
@@ -30,7 +33,7 @@ def _pattern(phrase: str) -> str:
 
 
 def find_uses(connection: Connection, within: Round, wanted: Exclusions) -> Iterator[Use]:
-    """Examples that a sampled position led to by recursion count as its own."""
+    """Examples that a sampled position led to, by recursion or as the start of a game, count as its own."""
     asked = {
         "round": within.id,
         "sources": list(wanted.sources),
@@ -52,7 +55,7 @@ def find_uses(connection: Connection, within: Round, wanted: Exclusions) -> Iter
             )
 
 
-# Round 0's held-out set is used after every round. Any other position counts up to the last round evaluated on it.
+# The held-out set serves every round. Any other position counts up to the last round evaluated on it.
 _EVALUATED = """
 SELECT position_key, min(fen) AS fen, max(until) AS until FROM (
     SELECT position_key, fen, cardinality(CAST(:rounds AS bigint[])) AS until FROM samples

@@ -1,13 +1,19 @@
 """Queen's side of `lineal.lineage.method`."""
 
+from sqlalchemy import Connection
+
+from lineal.db.queen import datasets
+from lineal.db.rounds import Round
 from lineal.lineage.queen.export import examples_of, pgn_games
 from lineal.lineage.queen.impact import count_evaluated, find_leaks, find_uses
 from lineal.lineage.queen.replay import REPLAYABLE, UNIT, replay_round, round_of
+from lineal.methods.hashing import content_hash
 
 __all__ = [
     "REPLAYABLE",
     "UNIT",
     "count_evaluated",
+    "dataset_hash",
     "examples_of",
     "find_leaks",
     "find_uses",
@@ -15,3 +21,8 @@ __all__ = [
     "replay_round",
     "round_of",
 ]
+
+
+def dataset_hash(connection: Connection, stored: Round) -> str:
+    imported = stored.number == 0 and stored.stored_recipe.get("start")
+    return content_hash() if imported else datasets.dataset_hash(connection, stored.id)

@@ -37,7 +37,7 @@ class Chain:
 
 
 def _rows(connection: Connection, table: str, column: str, ids: Sequence[int]) -> list[Values]:
-    # OFFSET 0 keeps this an index probe for each id. With stale statistics, = ANY scans the table for each page.
+    # OFFSET 0 keeps this an index probe for each id. With stale statistics, = ANY would scan the table.
     query = f"""SELECT t.* FROM unnest(CAST(:ids AS bigint[])) AS wanted(id),
                 LATERAL (SELECT * FROM {table} t WHERE t.{column} = wanted.id OFFSET 0) t"""
     return (
