@@ -6,7 +6,8 @@ from lineal.db.locks import Claim
 from lineal.flows.method import Component, RoundResult
 from lineal.methods.hashing import content_hash
 from lineal.recipes.queen import QueenRecipe
-from lineal.tasks.queen.inputs import estimates, pinned_inputs, shard_count, trains_expert
+from lineal.tasks.queen.estimates import estimates
+from lineal.tasks.queen.inputs import own_roots, pinned_inputs, shard_count, starts, trains_expert
 
 
 def components(recipe: QueenRecipe, number: int) -> list[Component]:
@@ -63,14 +64,14 @@ def next_round(claim: Claim) -> RoundResult:
     _, recipe = sampling.queen_round(claim)
 
     # 1. Sample.
-    own = own_games.own_roots(recipe)
+    own = own_roots(recipe)
     positions = sampling.draw_positions(claim, "roots", recipe.round.roots - own)
     if own:
         run_shards(
             own_games.play_shard,
             claim,
             "own games",
-            shard_count(*own_games.starts(recipe)),
+            shard_count(*starts(recipe)),
             title="Shards of own games",
         )
         positions = own_games.draw_from_games(claim)

@@ -65,6 +65,7 @@ class Opponent(Settings):
     """Seconds that it may take to start or to move before it counts as hung and is restarted."""
 
 
+_NOMINAL_SCALE = "nominal Stockfish-nodes scale"
 _NOMINAL_ANCHORS = {10: 1314, 100: 1421, 1_000: 1933, 3_000: 2174}
 _NOMINAL_LADDER = tuple(
     Opponent(name=f"stockfish-{nodes}", nodes=nodes, rating=rating)
@@ -77,7 +78,7 @@ class LadderSettings(Settings):
     """Each plays every opening with both colours. The default is Stockfish at 10, 100, 1,000 and 3,000 nodes,
     with the anchors that Queen's authors give for one 2025 build. With another build they are only nominal:
     ratings compare checkpoints with each other, and not with published figures."""
-    scale: str = Field(default="nominal Stockfish-nodes scale", min_length=1)
+    scale: str = Field(default=_NOMINAL_SCALE, min_length=1)
     """The name of the anchors' scale, shown with every rating. Other opponents need a name of their own."""
     openings: tuple[Annotated[str, AfterValidator(_check_opening)], ...] = Field(
         default=("1. e4 e5", "1. d4 d5"), min_length=1
@@ -92,7 +93,7 @@ class LadderSettings(Settings):
             raise ValueError("each opponent needs a name of its own")
         if unrated := [o.name for o in self.opponents if "rating" not in o.model_fields_set]:
             raise ValueError(f"give an anchor `rating` to {', '.join(unrated)}")
-        if self.opponents != _NOMINAL_LADDER and "scale" not in self.model_fields_set:
+        if self.scale == _NOMINAL_SCALE and not all(one in _NOMINAL_LADDER for one in self.opponents):
             raise ValueError("with other opponents, set `scale` to the name of their ratings' scale")
         if len({opening_board(opening).epd() for opening in self.openings}) < len(self.openings):
             raise ValueError("two openings reach the same position, so their games would count twice")

@@ -1,12 +1,12 @@
 """Measures a checkpoint on positions that it never trained on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import chess
 from sqlalchemy import Connection, select
 
-from lineal.db.bulk import copy_missing
+from lineal.db.bulk import copy_missing, storable
 from lineal.db.experiments import pinned_components
 from lineal.db.locks import Claim
 from lineal.db.metrics import record_measurements
@@ -21,7 +21,7 @@ from lineal.methods.queen.scores import Search
 from lineal.models.queen.model import QueenModel
 from lineal.recipes.models import SamplingSettings
 from lineal.recipes.queen import QueenRecipe
-from lineal.tasks.queen.evidence import StoredEngine, explanations, loaded_model, stored_engine
+from lineal.tasks.queen.evidence import StoredEngine, loaded_model, stored_engine
 from lineal.tasks.queen.inputs import shard_count
 from lineal.tasks.queen.sampling import queen_round
 from lineal.tasks.rounds import commit_shard, done_shards, round_task
@@ -47,9 +47,12 @@ class Suite:
             self.fens, self.engine, self.nodes, self.sampling.model_dump(exclude={"batch"}), self.legal
         )
 
-    def answer(self, model: QueenModel, fens: Sequence[str]) -> dict[str, str]:
+    def answer(
+        self, model: QueenModel, fens: Sequence[str], on_done: Callable[[], object] | None = None
+    ) -> dict[str, str]:
         seeds = [derive_seed("evaluation", fen) for fen in fens]
-        return dict(zip(fens, explanations(model, fens, seeds, self.sampling, legal=self.legal), strict=True))
+        replies = model.explain(fens, seeds, self.sampling, legal=self.legal, on_done=on_done)
+        return {fen: storable(reply.text) for fen, reply in zip(fens, replies, strict=True)}
 
 
 def write_answers(connection: Connection, round_id: int, suite: str, texts: Mapping[str, str]) -> None:

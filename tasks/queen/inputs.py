@@ -2,10 +2,9 @@
 
 import functools
 import math
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lineal.environments.chess.endgames import check_signature
 from lineal.environments.chess.files import check_file
@@ -14,15 +13,19 @@ from lineal.environments.chess.stockfish import EnginePool, find_stockfish
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, file_hash
 from lineal.methods.queen import curriculum, facts, teacher
-from lineal.methods.queen.explanation import CANDIDATES
 from lineal.methods.queen.prompts import PROMPT_HASHES
 from lineal.models.chat.client import open_chat
 from lineal.recipes.components import component_identity
-from lineal.recipes.models import EncoderSettings
+from lineal.recipes.models import EncoderSettings, TrainSettings
 from lineal.recipes.queen import MergerSettings, QueenRecipe, TeacherSettings
+
+if TYPE_CHECKING:
+    from lineal.models.memory import Estimate
 
 Pin = tuple[str, str, str]
 FILE_KINDS: tuple[Kind, ...] = ("games", "puzzles", "positions")
+_PROMPT_TOKENS, _ANSWER_TOKENS = 128, 256
+"""Generous lengths of a prompt, and of the answer to a curriculum question."""
 
 
 @functools.cache
@@ -73,107 +76,128 @@ def source_kinds(recipe: QueenRecipe) -> dict[str, bool]:
 def _role(role: str, settings: TeacherSettings | MergerSettings, version: int) -> Iterator[Pin]:
     if settings.kind == "chat":
         assert settings.chat is not None
-        (chat := open_chat(settings.chat)).check()
+        try:
+            (chat := open_chat(settings.chat)).check()
+        except InputError as error:
+            raise InputError(f"{role}.chat: {error}") from None
         yield role, chat.identity, settings.chat.model
         yield f"{role} prompt", PROMPT_HASHES[role], "built in"
     else:
         yield role, f"{component_identity(settings.kind, role)} {version}", settings.kind
 
 
-def _encoder(recipe: QueenRecipe) -> EncoderSettings:
-    """With the sizes of an Lc0 network, as its file gives them."""
-    if recipe.encoder.kind != "lc0":
-        return recipe.encoder
+@functools.cache
+def _network_sizes(path: Path, _content: str) -> dict[str, int]:
     from lineal.models.lc0.reader import read_config
 
-    assert recipe.encoder.path is not None
-    config = read_config(recipe.encoder.path)
-    return recipe.encoder.model_copy(
-        update={"layers": config.layers, "width": config.width, "heads": config.heads}
-    )
+    config = read_config(path)
+    return {"layers": config.layers, "width": config.width, "heads": config.heads}
 
 
-def _memory(recipe: QueenRecipe) -> dict[str, int]:
+def memory(recipe: QueenRecipe, train: TrainSettings, *, curriculum: bool = False) -> "Estimate":
+    """With the sizes of an Lc0 network as its file gives them, and the longest explanations."""
     from lineal.models.memory import estimate_memory
 
-    sizes: dict[str, Any] = {"encoder": _encoder(recipe), "bridge": recipe.bridge}
-    return asdict(
-        estimate_memory(
-            recipe.decoder, recipe.train, recipe.sampling, tokens=recipe.sampling.max_tokens + 128, **sizes
-        )
+    encoder = recipe.encoder
+    if encoder.kind == "lc0" and encoder.path:
+        encoder = encoder.model_copy(update=_network_sizes(encoder.path, content_of(encoder.path)))
+    tokens = _PROMPT_TOKENS + (_ANSWER_TOKENS if curriculum else recipe.sampling.max_tokens)
+    return estimate_memory(
+        recipe.decoder,
+        train,
+        recipe.sampling,
+        tokens=tokens,
+        encoder=encoder,
+        bridge=recipe.bridge,
+        curriculum=curriculum,
     )
 
 
-def _first_model(recipe: QueenRecipe) -> Iterator[Pin]:
-    from lineal.models.decoders import decoder_identity
+def _engine(recipe: QueenRecipe) -> Iterator[Pin]:
+    with EnginePool(find_stockfish(recipe.engine.path and str(recipe.engine.path)), 1) as pool:
+        yield "engine", pool.identity, pool.name
+
+
+def _encoder(settings: EncoderSettings) -> Iterator[Pin]:
+    yield "encoder", component_identity(settings.kind, "encoder"), settings.kind
+    if settings.kind == "none" or settings.path is None:
+        return
+    if not settings.path.exists():
+        where = " Download the network from lczero.org." if settings.kind == "lc0" else ""
+        raise InputError(
+            f"The encoder {settings.path} does not exist.{where} Name it with --set encoder.path=PATH."
+        )
+    yield "encoder weights", content_of(settings.path), str(settings.path)
+
+
+def _start(folder: Path) -> Iterator[Pin]:
     from lineal.models.queen.released import is_release, verify_release
 
-    if recipe.start:
-        if not is_release(recipe.start) and not (recipe.start / "queen.json").is_file():
-            raise InputError(
-                f"start: {recipe.start} is neither a released Queen folder nor a checkpoint exported by Lineal."
-            )
-        yield (
-            "start",
-            (verify_release if is_release(recipe.start) else content_of)(recipe.start),
-            str(recipe.start),
+    if not is_release(folder) and not (folder / "queen.json").is_file():
+        raise InputError(
+            f"start: {folder} is neither a released Queen folder nor a checkpoint exported by Lineal."
         )
-        return
+    yield "start", (verify_release if is_release(folder) else content_of)(folder), str(folder)
+
+
+def _new_model(recipe: QueenRecipe) -> Iterator[Pin]:
+    from lineal.models.decoders import decoder_identity
+
     recipe.teacher_function()
-    yield from _role("teacher", recipe.teacher, teacher.VERSION)
     yield "curriculum", str(curriculum.VERSION), "built in"
-    yield "encoder", component_identity(recipe.encoder.kind, "encoder"), recipe.encoder.kind
-    if recipe.encoder.path:
-        yield "encoder weights", content_of(recipe.encoder.path), str(recipe.encoder.path)
     yield "decoder", decoder_identity(recipe.decoder), recipe.decoder.name or "new"
-    _memory(recipe)  # Refuses a bridge that does not fit its decoder.
+    memory(recipe, recipe.train)  # Refuses a bridge that does not fit its decoder.
+
+
+def _all_of(checks: Iterable[Iterator[Pin]]) -> list[Pin]:
+    """Names everything that is missing in one message, so that a user need not find it out run by run."""
+    pins: list[Pin] = []
+    faults = []
+    for check in checks:
+        try:
+            pins += check
+        except InputError as fault:
+            faults.append(str(fault))
+    if faults:
+        listed = "".join(f"\n- {fault}" for fault in faults)
+        raise InputError(faults[0] if len(faults) == 1 else f"The recipe lacks {len(faults)} things:{listed}")
+    return pins
 
 
 def pinned_inputs(recipe: QueenRecipe, number: int) -> list[Pin]:
     """Cheap checks come first, and torch is imported only for round 0."""
-    pins = list(_sources(recipe))
-    with EnginePool(find_stockfish(recipe.engine.path and str(recipe.engine.path)), 1) as pool:
-        pins.append(("engine", pool.identity, pool.name))
+    checks = [_sources(recipe), _engine(recipe)]
+    if number:
+        checks.append(_role("merger", recipe.merger, recipe.RULES_VERSION))
+    elif recipe.start is None:
+        checks += [_encoder(recipe.encoder), _role("teacher", recipe.teacher, teacher.VERSION)]
+    pins = [*_all_of(checks), ("fact check", str(facts.VERSION), "built in")]
     recipe.context()
-    pins.append(("fact check", str(facts.VERSION), "built in"))
-    pins += _role("merger", recipe.merger, recipe.RULES_VERSION) if number else _first_model(recipe)
+    if number == 0:
+        pins += _start(recipe.start) if recipe.start else _new_model(recipe)
     return pins
 
 
-def estimates(recipe: QueenRecipe) -> dict[str, Any]:
-    """Counts assume that nothing is cached; `most` also that every position recurses to the limit."""
-    rules, positions = recipe.rules, recipe.round.roots
-    searches = 2 + CANDIDATES * 2 + 2 + (rules.line_plies if rules.child_lines == "cut" else 0)
-    texts = {"least": positions * (1 + CANDIDATES), "most": positions * (1 + CANDIDATES * (rules.depth + 1))}
-    each_round: dict[str, Any] = {
-        "explanations": texts,
-        "generated_tokens_at_most": texts["most"] * recipe.sampling.max_tokens,
-        "engine_searches_at_most": positions * searches * (rules.depth + 1),
-        "engine_nodes_a_search": recipe.engine.nodes,
-        "training_steps_at_most": recipe.train.total_steps(positions),
+def static_shares(recipe: QueenRecipe) -> dict[str, float]:
+    shares = {
+        kind: getattr(recipe.sources.shares, kind) for kind, given in source_kinds(recipe).items() if given
     }
-    if recipe.merger.kind == "chat" and recipe.merger.chat:
-        each_round |= {
-            "merger_calls": positions,
-            "merger_reply_tokens_at_most": positions * recipe.merger.chat.max_tokens,
-        }
-    if recipe.start:
-        return {"each_round": each_round}
-    taught = recipe.seeding.positions
-    first: dict[str, Any] = {
-        "engine_searches_at_most": taught * (2 + recipe.teacher.template.line_plies)
-        + recipe.expert.positions * trains_expert(recipe),
-        "curriculum_steps_at_most": sum(
-            recipe.curriculum.steps[stage - 1] for stage in recipe.curriculum.stages
-        ),
-        "seeding_steps_at_most": recipe.seeding.train.total_steps(taught),
-    }
-    if recipe.teacher.kind == "chat" and recipe.teacher.chat:
-        first |= {
-            "teacher_calls": taught,
-            "teacher_reply_tokens_at_most": taught * recipe.teacher.chat.max_tokens,
-        }
-    return {"model": _memory(recipe), "round_0": first, "each_round": each_round}
+    return {kind: share for kind, share in shares.items() if share}
+
+
+def own_roots(recipe: QueenRecipe) -> int:
+    """How many of a round's positions come from own games. One at least does not, to start from."""
+    own = recipe.sources.shares.own_games
+    return min(
+        recipe.round.roots - 1, round(recipe.round.roots * own / (own + sum(static_shares(recipe).values())))
+    )
+
+
+def starts(recipe: QueenRecipe) -> tuple[int, int]:
+    """The starting positions in all, and in one shard. Each is played with both colours."""
+    return math.ceil(own_roots(recipe) / recipe.sources.per_game / 2 * 1.25), math.ceil(
+        recipe.sampling.batch / 2
+    )
 
 
 def trains_expert(recipe: QueenRecipe) -> bool:

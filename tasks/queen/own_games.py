@@ -1,6 +1,5 @@
 """Roots from the checkpoint's own games against Stockfish."""
 
-import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +20,8 @@ from lineal.models.queen.model import QueenModel
 from lineal.recipes.models import SamplingSettings
 from lineal.recipes.queen import QueenRecipe
 from lineal.tasks.queen.evidence import explanations, loaded_model
-from lineal.tasks.queen.sampling import queen_round, source_id, static_shares
+from lineal.tasks.queen.inputs import own_roots, starts
+from lineal.tasks.queen.sampling import queen_round, source_id
 from lineal.tasks.rounds import commit_shard, done_shards, round_task
 from lineal.workspace.database import reading
 
@@ -36,21 +36,6 @@ def model_player(model: QueenModel, sampling: SamplingSettings, seed: int, *, le
         ]
 
     return play
-
-
-def own_roots(recipe: QueenRecipe) -> int:
-    """How many of a round's positions are to come from own games. One at least comes from elsewhere, to start from."""
-    own = recipe.sources.shares.own_games
-    return min(
-        recipe.round.roots - 1, round(recipe.round.roots * own / (own + sum(static_shares(recipe).values())))
-    )
-
-
-def starts(recipe: QueenRecipe) -> tuple[int, int]:
-    """The starting positions in all, and in one shard. Each is played with both colours."""
-    return math.ceil(own_roots(recipe) / recipe.sources.per_game / 2 * 1.25), math.ceil(
-        recipe.sampling.batch / 2
-    )
 
 
 @round_task

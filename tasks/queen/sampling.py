@@ -25,7 +25,7 @@ from lineal.methods.queen.scores import Search
 from lineal.recipes.components import component_identity, load_component
 from lineal.recipes.queen import QueenRecipe
 from lineal.tasks.queen.evidence import stored_engine
-from lineal.tasks.queen.inputs import FILE_KINDS, content_of, source_kinds
+from lineal.tasks.queen.inputs import FILE_KINDS, content_of, static_shares
 from lineal.tasks.rounds import commit_shard, done_shards, load_round, round_task
 from lineal.workspace.database import database, reading
 from lineal.workspace.progress import progress
@@ -142,13 +142,6 @@ class Drawing:
                 count -= 1
                 yield item
             del shares[kind]
-
-
-def static_shares(recipe: QueenRecipe) -> dict[str, float]:
-    shares = {
-        kind: getattr(recipe.sources.shares, kind) for kind, given in source_kinds(recipe).items() if given
-    }
-    return {kind: share for kind, share in shares.items() if share}
 
 
 def _decisive(drawn: list[Drawn], count: int, recipe: QueenRecipe) -> list[Drawn]:

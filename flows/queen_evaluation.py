@@ -1,0 +1,207 @@
+"""The paper's evaluation of one checkpoint: what `lineal eval` does.
+
+It takes no lock and moves no head. Answers, searches, the judge's calls and games are stored as they come, so
+it goes on where it stopped, and a second run only reads.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lineal.db.checkpoints import get_checkpoint
+from lineal.db.rounds import Round, get_round
+from lineal.environments.chess.files import check_file
+from lineal.methods.errors import InputError
+from lineal.recipes.keys import flatten, within
+from lineal.tasks.queen.inputs import FILE_KINDS
+from lineal.tasks.queen.players import Checkpoint, stored_checkpoint
+from lineal.tasks.queen.position_sets import PositionSet, file_sets, held_out_sets
+from lineal.workspace.database import reading
+
+if TYPE_CHECKING:
+    from lineal.tasks.queen.strength import Strength
+    from lineal.tasks.queen.substantiation import Coherence, Rates
+
+PARTS = ("substantiation", "coherence", "strength")
+READ_KEYS = (
+    *(
+        "ladder",
+        "judge",
+        "held_out.nodes",
+        "held_out.temperature",
+        "rules.line_plies",
+        "round.shard",
+        "threads",
+    ),
+    *(
+        "engine.path",
+        "engine.workers",
+        *(f"sampling.{key}" for key in ("top_k", "top_p", "max_tokens", "batch", "precision")),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Positions:
+    name: str
+    origin: str
+    graded: int
+    left_out: int
+    """Those that the checkpoint or an ancestor trained on."""
+
+
+@dataclass
+class Evaluation:
+    checkpoint: str
+    round_id: int
+    nodes: int
+    """Of each search that grades a move."""
+    sets: list[Positions] = field(default_factory=list)
+    substantiation: "list[Rates]" = field(default_factory=list)
+    coherence: "list[Coherence]" = field(default_factory=list)
+    strength: "list[Strength]" = field(default_factory=list)
+
+
+def _round_of(checkpoint: Checkpoint) -> Round:
+    assert isinstance(checkpoint.place, int)
+    with reading() as connection:
+        this = get_round(connection, get_checkpoint(connection, checkpoint.place).round_id)
+    if this.checkpoint_id != checkpoint.place:
+        raise InputError(
+            f"No finished round ends with {checkpoint.name}, and results are stored by round. "
+            "Choose a checkpoint such as Pawn-1."
+        )
+    return this
+
+
+def _checked_files(files: Mapping[str, Sequence[str | Path]]) -> dict[str, list[Path]]:
+    if unknown := files.keys() - set(FILE_KINDS):
+        raise InputError(f"Positions come from {', '.join(FILE_KINDS)}, not from {min(unknown)}.")
+    paths: dict[str, list[Path]] = {}
+    for kind in FILE_KINDS:
+        for given in files.get(kind, ()):
+            check_file(path := Path(given).expanduser(), kind)
+            paths.setdefault(kind, []).append(path)
+    return paths
+
+
+def _checked_parts(only: Collection[str], checkpoint: Checkpoint, pgn: Path | None) -> set[str]:
+    if unknown := set(only) - set(PARTS):
+        raise InputError(f"There is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}.")
+    parts = set(only or PARTS)
+    if checkpoint.recipe.judge is None:
+        if "coherence" in only:
+            raise InputError(
+                "Coherence needs a judge. Add --set judge.model=NAME, and judge.base_url for an endpoint."
+            )
+        parts.discard("coherence")
+    if pgn and "strength" not in parts:
+        raise InputError("The PGN holds the rating's games. Add --only strength, or leave out --pgn.")
+    if pgn and (pgn.is_dir() or not pgn.parent.is_dir()):
+        raise InputError(f"The games cannot be written to {pgn}. Name a file in a folder that exists.")
+    return parts
+
+
+def _gradable(report: Evaluation, sets: Sequence[PositionSet]) -> Iterator[PositionSet]:
+    report.sets = [Positions(item.name, item.origin, len(item.fens), item.left_out) for item in sets]
+    if not any(item.fens for item in sets):
+        raise InputError(f"{report.checkpoint} has trained on every one of those positions. Give others.")
+    return (item for item in sets if item.fens)
+
+
+def _write_pgn(path: Path, games: str) -> None:
+    try:
+        path.write_text(games, encoding="utf-8")
+    except OSError as error:
+        raise InputError(
+            f"{path} cannot be written: {error.strerror}. The games are stored: run again."
+        ) from None
+
+
+def evaluate(
+    reference: str,
+    *,
+    only: Collection[str] = (),
+    files: Mapping[str, Sequence[str | Path]] | None = None,
+    count: int = 1000,
+    judged: int = 100,
+    legal: bool = False,
+    references: bool = False,
+    pgn: Path | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Evaluates `EXP[@LABEL]`, in the `PARTS` named by `only`, or in all; coherence needs the recipe's judge.
+
+    `files` maps games, puzzles and positions to paths, from which each set draws `count`. Without files the
+    held-out positions are used. The judge reads the first `judged` of each set. `legal` adds results with
+    legal decoding beside the raw ones, and `references` those of Stockfish and a random mover. `overrides`
+    are recipe keys, for this evaluation alone.
+    """
+    if min(count, judged) < 1:
+        raise InputError("An evaluation needs at least one position.")
+    paths, checkpoint = _checked_files(files or {}), stored_checkpoint(reference, overrides)
+    if idle := [key for key in flatten(overrides or {}) if not within(key, READ_KEYS)]:
+        raise InputError(f"{idle[0]} has no effect on an evaluation, which reads {', '.join(READ_KEYS)}.")
+    parts, this = _checked_parts(only, checkpoint, pgn), _round_of(checkpoint)
+    report = Evaluation(checkpoint.name, this.id, checkpoint.recipe.held_out.nodes)
+    decodings = (False, True) if legal else (False,)
+
+    # Only now: bad input should not wait for torch.
+    from lineal.tasks.queen.strength import opponent_identities, strength
+    from lineal.tasks.queen.substantiation import check_judge
+    from lineal.workspace.mirror import try_mirror
+
+    if "strength" in parts:
+        opponent_identities(checkpoint.recipe)
+    if checkpoint.recipe.judge and "coherence" in parts:
+        check_judge(this.id, checkpoint.recipe.judge)
+    if parts - {"strength"}:
+        sets = file_sets(this.id, paths, count) if paths else held_out_sets(this.id)
+        for chosen in _gradable(report, sets):
+            _explanations(report, checkpoint, chosen, parts, decodings, judged, references)
+    if "strength" in parts:
+        played = [strength(this, checkpoint, legal=held) for held in decodings]
+        report.strength = [found for found, _ in played]
+        if pgn:
+            texts = (
+                game.pgn(f"{checkpoint.name} ({found.player})") for found, games in played for game in games
+            )
+            _write_pgn(pgn, "".join(texts))
+    try_mirror(this.experiment)
+    return report
+
+
+def _explanations(
+    report: Evaluation,
+    checkpoint: Checkpoint,
+    chosen: PositionSet,
+    parts: set[str],
+    decodings: Sequence[bool],
+    judged: int,
+    references: bool,
+) -> None:
+    from lineal.methods.queen.references import REFERENCES
+    from lineal.tasks.queen import substantiation as measure
+    from lineal.tasks.queen.evaluation import Suite
+    from lineal.tasks.queen.evidence import stored_engine
+
+    recipe, round_id, grading = checkpoint.recipe, report.round_id, "substantiation" in parts
+    with stored_engine(recipe.engine) as engine:
+        for legal in decodings:
+            suite = Suite(chosen.drawn, engine.pool.identity, report.nodes, checkpoint.sampling, legal)
+            texts = measure.explained(
+                round_id, checkpoint, suite, chosen.fens if grading else chosen.fens[:judged]
+            )
+            if grading:
+                report.substantiation.append(measure.checkpoint_rates(round_id, suite, chosen, texts, engine))
+            if recipe.judge and "coherence" in parts:
+                read = dict(islice(texts.items(), judged))
+                report.coherence.append(measure.coherence(round_id, suite, chosen.name, read, recipe.judge))
+        for player in REFERENCES if grading and references else ():
+            report.substantiation.append(
+                measure.reference_rates(
+                    round_id, player, chosen, report.nodes, recipe.rules.line_plies, engine
+                )
+            )

@@ -1,0 +1,229 @@
+"""A checkpoint at the board: its explanation of one position, and the same as a UCI engine.
+
+torch and the database are imported late, so that bad input is refused at once and a folder needs no server.
+"""
+
+import contextlib
+import functools
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+import chess
+
+from lineal.environments.chess.uci import serve_uci
+from lineal.methods.errors import InputError
+from lineal.methods.hashing import derive_seed
+from lineal.methods.queen.explanation import FIELDS, parse_explanation
+from lineal.methods.queen.facts import check_claims
+from lineal.methods.queen.positions import final_score, read_fen
+from lineal.methods.queen.rating import How, choose_move
+from lineal.recipes.loading import revise_recipe
+from lineal.recipes.models import SamplingSettings
+from lineal.recipes.queen import QueenRecipe
+
+if TYPE_CHECKING:
+    from lineal.models.queen.model import QueenModel
+
+FOLDER_TOKENS = 2048
+"""The longest explanation from a folder, which has no recipe to say."""
+
+_FALLBACKS = {
+    "line": "the first move of its line",
+    "candidate": "its first legal candidate",
+    "random": "a random move",
+}
+
+
+@dataclass(frozen=True)
+class Explained:
+    checkpoint: str
+    fen: str
+    move: str
+    """In SAN. It is always legal: `how` says whether it is the model's own best move."""
+    uci: str
+    how: How
+    explanation: str
+    """The five fields, in ordinary notation."""
+    false_claims: list[str]
+    """What the fact check finds wrong with the prose."""
+    legal_decoding: bool
+    cut_off: bool
+    raw: str
+    """As the model wrote it, in its tokens."""
+
+    def notes(self) -> list[str]:
+        """What a reader should know before trusting it."""
+        notes = [f"Fact check. {reason}." for reason in self.false_claims]
+        if self.cut_off:
+            notes.append("The explanation was cut off at its token limit.")
+        if self.how != "best_move":
+            notes.append(f"It names no legal best move, so {self.move} is {_FALLBACKS[self.how]}.")
+        if self.legal_decoding:
+            notes.append("Decoding was held to legal moves.")
+        return notes
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Found by `find_checkpoint`. Its weights load on first use."""
+
+    name: str
+    place: Path | int
+    """A folder, or an id in the workspace."""
+    recipe: QueenRecipe
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        return self.recipe.sampling.model_copy(update={"temperature": self.recipe.held_out.temperature})
+
+    @functools.cached_property
+    def model(self) -> "QueenModel":
+        import torch
+
+        from lineal.models.queen.model import QueenModel
+        from lineal.models.queen.released import is_release, load_released
+        from lineal.models.weights import default_device
+
+        precision = self.sampling.precision
+        if isinstance(self.place, Path):
+            if is_release(self.place):
+                return load_released(self.place, precision).to(default_device())
+            return QueenModel.load(self.place, precision)
+        from lineal.db.checkpoints import manifest
+        from lineal.workspace.database import reading
+        from lineal.workspace.store import Store
+
+        torch.set_num_threads(self.recipe.threads)
+        with reading() as connection:
+            files = manifest(connection, self.place)
+        with Store().checkout(files) as folder:
+            return QueenModel.load(folder, precision)
+
+    def explain(self, board: chess.Board, *, legal: bool = False, seed: int = 0) -> Explained:
+        fen = board.fen()
+        (reply,) = self.model.explain([fen], [derive_seed(seed, fen)], self.sampling, legal=legal)
+        explanation = parse_explanation(reply.text)
+        move, how = choose_move(board, explanation, seed)
+        # Without any heading there are no fields to show, and the text would otherwise be lost.
+        shown = (
+            explanation
+            if any(map(reply.text.count, FIELDS))
+            else parse_explanation(f"ANALYSIS: {reply.text}")
+        )
+        return Explained(
+            checkpoint=self.name,
+            fen=fen,
+            move=board.san(move),
+            uci=move.uci(),
+            how=how,
+            explanation=shown.readable(board),
+            false_claims=[claim.reason for claim in check_claims(board, reply.text) if not claim.holds],
+            legal_decoding=legal,
+            cut_off=reply.stop != "stop",
+            raw=reply.text,
+        )
+
+
+def _queen_recipe(tree: Mapping[str, Any], overrides: Mapping[str, Any] | None, name: str) -> QueenRecipe:
+    if not isinstance(recipe := revise_recipe(tree, overrides, f"The settings for {name}"), QueenRecipe):
+        raise InputError(f"{name} is a {recipe.method} experiment, and only Queen's checkpoints play chess.")
+    return recipe
+
+
+def _in_folder(folder: Path, overrides: Mapping[str, Any] | None) -> Checkpoint:
+    sampling: dict[str, Any] = {"max_tokens": FOLDER_TOKENS}
+    for config in (folder / "decoder/config.json", folder / "config.json"):
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # Loading says what is wrong with it.
+            stored = json.loads(config.read_bytes())
+            if stored.get("dtype", stored.get("torch_dtype")) == "bfloat16":
+                sampling["precision"] = "bf16"
+    name = folder.resolve().name
+    return Checkpoint(name, folder, _queen_recipe({"method": "queen", "sampling": sampling}, overrides, name))
+
+
+def stored_checkpoint(reference: str, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+    """`EXP` or `EXP@LABEL`, with the experiment's recipe as it stands today."""
+    from lineal.db.checkpoints import manifest, resolve_checkpoint
+    from lineal.db.rounds import get_experiment
+    from lineal.workspace.database import has_database, reading
+    from lineal.workspace.settings import current_workspace
+
+    name = reference.partition("@")[0]
+    if not has_database():
+        raise InputError(
+            f"There is no experiment {name!r}: {current_workspace().home} is no workspace. "
+            "Set LINEAL_HOME to the one that has it."
+        )
+    with reading() as connection:
+        recipe = _queen_recipe(get_experiment(connection, name).recipe, overrides, name)
+        found = resolve_checkpoint(connection, reference)
+        if not any(file.path == "queen.json" for file in manifest(connection, found.id)):
+            raise InputError(
+                f"{found.label} writes no chess explanations. Choose another, such as {name}@Pawn-1."
+            )
+    return Checkpoint(f"{name}@{found.label}", found.id, recipe)
+
+
+def find_checkpoint(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Checkpoint:
+    """`source` is `EXP[@LABEL]`, or a folder: an export of ours, or the authors' release.
+
+    `overrides` are recipe keys. Those that matter are `sampling.*` and `held_out.temperature`.
+    """
+    folder = Path(source).expanduser()
+    with contextlib.suppress(OSError):
+        if any((folder / name).is_file() for name in ("queen.json", "release.json", "xattn.pt")):
+            return _in_folder(folder, overrides)
+    if isinstance(source, Path) or "/" in source:
+        raise InputError(
+            f"{folder} is no folder with a Queen checkpoint: it has no queen.json or release.json."
+        )
+    return stored_checkpoint(source, overrides)
+
+
+def _ending(board: chess.Board) -> str:
+    outcome = board.outcome()
+    return outcome.termination.name.lower().replace("_", " ") if outcome else "fifty moves"
+
+
+def explain(
+    fen: str,
+    source: str | Path,
+    *,
+    legal: bool = False,
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+) -> Explained:
+    """For many positions, keep a `find_checkpoint` and call its `explain`, which loads the weights once."""
+    board = read_fen(fen)
+    if final_score(board) is not None:
+        raise InputError(f"That game is over ({_ending(board)}). Give a position with a move to find.")
+    return find_checkpoint(source, overrides).explain(board, legal=legal, seed=seed)
+
+
+def play_uci(
+    source: str | Path,
+    commands: Iterable[str],
+    output: TextIO,
+    *,
+    legal: bool = False,
+    seed: int = 0,
+    overrides: Mapping[str, Any] | None = None,
+) -> None:
+    """Serves UCI until `quit`. The weights load meanwhile, since a GUI waits only seconds for `uciok`."""
+    with contextlib.redirect_stdout(sys.stderr), ThreadPoolExecutor(1) as background:
+        checkpoint = find_checkpoint(source, overrides)
+        loading = background.submit(lambda: checkpoint.model)
+
+        def think(board: chess.Board) -> tuple[chess.Move, str]:
+            # In the thread that loaded, because torch's thread count is set for each thread.
+            loading.result()
+            found = background.submit(checkpoint.explain, board, legal=legal, seed=seed).result()
+            return chess.Move.from_uci(found.uci), "\n".join([found.explanation, *found.notes()])
+
+        serve_uci(think, commands, output, f"Lineal {checkpoint.name}")
+        loading.result()

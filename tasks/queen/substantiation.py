@@ -1,0 +1,152 @@
+"""The no-mistake rates of a checkpoint and of the reference players, and the judge's scores of its prose."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import chess
+from sqlalchemy import select, update
+
+from lineal.db.metrics import record_measurements, record_metrics
+from lineal.db.queen.tables import answers, chat_calls
+from lineal.methods.hashing import content_hash
+from lineal.methods.queen.explanation import parse_explanation
+from lineal.methods.queen.needs import Answered, Ask, settle
+from lineal.methods.queen.prompts import PROMPT_HASHES, judge_messages
+from lineal.methods.queen.references import REFERENCES
+from lineal.methods.queen.replies import Judgement, Rejection, read_judgement
+from lineal.methods.queen.scores import Search
+from lineal.methods.statistics import Estimate, mean_estimate
+from lineal.models.chat.client import open_chat
+from lineal.recipes.chat import ChatSettings
+from lineal.tasks.queen.evaluation import Results, Suite, graded, read_answers, write_answers
+from lineal.tasks.queen.evidence import StoredEngine, chat_provider
+from lineal.tasks.queen.players import Checkpoint
+from lineal.tasks.queen.position_sets import PositionSet
+from lineal.workspace.database import database, reading
+from lineal.workspace.progress import progress
+
+_MOVE_RATES = ("legal", "no_mistake", "line_no_mistake")
+
+
+@dataclass(frozen=True)
+class Rates:
+    player: str
+    """`raw` or `legal_decoding` for the checkpoint; `stockfish` or `random_mover`."""
+    positions: str
+    """`puzzles` or `general`."""
+    metrics: dict[str, Estimate]
+    """By the fields of `lineal.methods.queen.grading.Grade`."""
+
+
+@dataclass(frozen=True)
+class Coherence:
+    """Model-labelled scores, from 1 to 5."""
+
+    player: str
+    positions: str
+    judge: str
+    scores: dict[str, Estimate]
+    rejected: dict[str, int]
+    """The judge's replies that gave no scores, by reason."""
+
+
+def player_name(legal: bool) -> str:
+    return "legal_decoding" if legal else "raw"
+
+
+def _recorded(
+    round_id: int, suite: str, player: str, positions: str, results: Results
+) -> dict[str, Estimate]:
+    """The prefix keeps these from shadowing the round's own metrics, which the gate and `status` read."""
+    named = {f"eval/{player}/{positions}/{name}": items for name, items in results.items()}
+    with database().begin() as connection:
+        record_measurements(connection, round_id, suite, named)
+    return {name: mean_estimate(list(items.values())) for name, items in results.items() if items}
+
+
+def explained(round_id: int, checkpoint: Checkpoint, suite: Suite, fens: Sequence[str]) -> dict[str, str]:
+    """Stored a shard at a time. If all are stored, the weights are never loaded."""
+    texts, size = read_answers(round_id, suite.identity), checkpoint.recipe.round.shard
+    if missing := [fen for fen in fens if fen not in texts]:
+        with progress("Positions explained", len(fens), len(fens) - len(missing)) as advance:
+            for begin in range(0, len(missing), size):
+                written = suite.answer(checkpoint.model, missing[begin : begin + size], lambda: advance(1))
+                with database().begin() as connection:
+                    write_answers(connection, round_id, suite.identity, written)
+        texts = read_answers(round_id, suite.identity)
+    return {fen: texts[fen] for fen in fens}
+
+
+def checkpoint_rates(
+    round_id: int, suite: Suite, chosen: PositionSet, texts: Mapping[str, str], engine: StoredEngine
+) -> Rates:
+    player, results = player_name(suite.legal), graded(texts, suite.nodes, engine)
+    with database().begin() as connection:
+        left_out = {f"eval/{chosen.name}/left_out": chosen.left_out}
+        record_metrics(connection, round_id, left_out, suite.identity)
+    return Rates(player, chosen.name, _recorded(round_id, suite.identity, player, chosen.name, results))
+
+
+def reference_rates(
+    round_id: int, player: str, chosen: PositionSet, nodes: int, plies: int, engine: StoredEngine
+) -> Rates:
+    texts = {}
+    with progress(f"Lines of {player.replace('_', ' ')}", len(chosen.fens)) as advance:
+        for begin in range(0, len(chosen.fens), 64):
+            part = chosen.fens[begin : begin + 64]
+            found = settle([REFERENCES[player](fen, nodes, plies) for fen in part], {Search: engine.provide})
+            texts |= {fen: text or "" for fen, text in zip(part, found, strict=True)}
+            advance(len(part))
+    results = {name: items for name, items in graded(texts, nodes, engine).items() if name in _MOVE_RATES}
+    suite = content_hash(chosen.drawn, engine.pool.identity, nodes, player, plies)
+    return Rates(player, chosen.name, _recorded(round_id, suite, player, chosen.name, results))
+
+
+def check_judge(round_id: int, judge: ChatSettings) -> None:
+    """Finds a missing key before hours of generation. Once it has judged this round, the probe is saved."""
+    asked = select(chat_calls.c.id).join(answers, answers.c.judge_call_id == chat_calls.c.id)
+    with reading() as connection:
+        known = connection.scalar(
+            asked.where(answers.c.round_id == round_id, chat_calls.c.model == judge.model).limit(1)
+        )
+    if known is None:
+        open_chat(judge).check()
+
+
+def _verdicts(round_id: int, judge: ChatSettings, texts: Mapping[str, str]) -> dict[str, Answered]:
+    # One seed for all rounds, so that two checkpoints which write the same text share the call.
+    provide, fens, size = chat_provider(judge, "judge", round_id, 0), list(texts), 4 * judge.concurrency
+    verdicts: dict[str, Answered] = {}
+    with progress("Explanations judged", len(fens)) as advance:
+        for begin in range(0, len(fens), size):
+            part = fens[begin : begin + size]
+            prompts = (judge_messages(chess.Board(fen), parse_explanation(texts[fen])) for fen in part)
+            asks = (Ask(tuple((turn["role"], turn["content"]) for turn in prompt)) for prompt in prompts)
+            verdicts |= zip(part, provide(list(enumerate(asks))), strict=True)
+            advance(len(part))
+    return verdicts
+
+
+def coherence(
+    round_id: int, suite: Suite, positions: str, texts: Mapping[str, str], judge: ChatSettings
+) -> Coherence:
+    verdicts = _verdicts(round_id, judge, texts)
+    with database().begin() as connection:
+        ours = update(answers).where(answers.c.round_id == round_id, answers.c.suite == suite.identity)
+        for fen, verdict in verdicts.items():
+            connection.execute(ours.where(answers.c.fen == fen).values(judge_call_id=verdict.call_id))
+    results: Results = {name: {} for name in Judgement._fields}
+    rejected: Counter[str] = Counter()
+    for fen, verdict in verdicts.items():
+        if verdict.rejection:
+            rejected[verdict.rejection] += 1
+        elif isinstance(scores := read_judgement(verdict.text), Rejection):
+            rejected[scores.reason] += 1
+        else:
+            for name, score in scores._asdict().items():
+                results[name][fen] = score
+    judged = content_hash(suite.identity, open_chat(judge).identity, PROMPT_HASHES["judge"])
+    player = player_name(suite.legal)
+    means = _recorded(round_id, judged, player, positions, results)
+    return Coherence(player, positions, judge.model, means, dict(rejected))
