@@ -113,6 +113,7 @@ def main() -> None:
     log.addHandler(_Notes())
     log.setLevel(logging.INFO)
     log.propagate = False
+    logging.raiseExceptions = False  # Or Prefect reports each batch of its log that a dead server misses.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Wind down as on Ctrl-C.
     try:
         lineal(prog_name="lineal")
