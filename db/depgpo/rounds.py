@@ -117,6 +117,7 @@ def training_figures(connection: Connection, round_id: int, batch: int | None = 
                avg((k.fallback IS NULL)::int) FILTER (WHERE t.error IS NULL) AS redistributed_share,
                avg((k.fallback IS NULL)::int) FILTER (WHERE t.reward > 0) AS redistributed_if_rewarded,
                avg((SELECT count(*) FROM steps WHERE trajectory_id = t.id)) AS steps,
+               avg((t.ending = 'context_full')::int) AS context_full_share,
                count(t.error) AS errors
         FROM groups g JOIN trajectories t ON t.group_id = g.id
         JOIN trajectory_credits k ON k.trajectory_id = t.id

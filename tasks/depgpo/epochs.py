@@ -157,7 +157,11 @@ def store_checkpoint(claim: Claim) -> tuple[int, str]:
 
 
 def _warn_of_weak_signal(claim: Claim, figures: dict[str, float]) -> None:
-    if figures["flat_share"] == 1:
+    if figures["context_full_share"] > 0.5:
+        log.warning(
+            "Most trajectories ran out of context. Raise agent.context_tokens, as far as the model allows."
+        )
+    elif figures["flat_share"] == 1:
         log.warning(
             "Every group of this epoch had equal rewards. The tasks are too hard or too easy for the policy."
         )
