@@ -6,7 +6,7 @@ from lineal.db.depgpo.rounds import Draw
 from lineal.db.locks import Claim
 from lineal.environments.terminal.doctor import sandbox_problems
 from lineal.flows.method import Component, RoundResult
-from lineal.flows.shards import run_shards
+from lineal.flows.shards import free_gpus, run_shards
 from lineal.methods.errors import InputError
 from lineal.models.decoders import decoder_identity
 from lineal.recipes.components import component_identity
@@ -33,6 +33,7 @@ def first_round(claim: Claim) -> RoundResult:
     """The warm start."""
     _choose_sound_tasks(claim)
     store_demonstrations(claim)
+    free_gpus()
     result = RoundResult(*fine_tune(claim))
     _evaluate(claim, result.checkpoint_id)
     return result
@@ -45,6 +46,7 @@ def next_round(claim: Claim) -> RoundResult:
     with progress("Policy updates", updates, applied) as advance:
         for number in range(applied + 1, updates + 1):
             _sample_batch(claim, number, updates)
+            free_gpus()
             apply_update(claim, number)
             advance(1)
     result = RoundResult(*store_checkpoint(claim))

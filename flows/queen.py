@@ -22,7 +22,7 @@ def estimate(recipe: QueenRecipe) -> dict[str, Any]:
 
 
 def first_round(claim: Claim) -> RoundResult:
-    from lineal.flows.shards import run_shards
+    from lineal.flows.shards import free_gpus, run_shards
     from lineal.tasks.queen import mining, sampling, training
 
     _, recipe = sampling.queen_round(claim)
@@ -36,6 +36,7 @@ def first_round(claim: Claim) -> RoundResult:
             sampling.draw_positions(claim, "expert", recipe.expert.positions), recipe.round.shard
         )
         run_shards(mining.label_shard, claim, "labels", shards, title="Shards labelled for the expert")
+    free_gpus()
     encoder = training.make_encoder(claim)
 
     # 2. The teacher's explanations. They come before the curriculum, since a new tokenizer learns from them.
@@ -46,6 +47,7 @@ def first_round(claim: Claim) -> RoundResult:
     dataset = mining.close_dataset(claim)
 
     # 3. The curriculum, each stage from the best weights of the one before.
+    free_gpus()
     checkpoint = None
     for stage in recipe.curriculum.stages:
         sampling.draw_positions(
@@ -58,7 +60,7 @@ def first_round(claim: Claim) -> RoundResult:
 
 
 def next_round(claim: Claim) -> RoundResult:
-    from lineal.flows.shards import run_shards
+    from lineal.flows.shards import free_gpus, run_shards
     from lineal.tasks.queen import mining, own_games, sampling, training
 
     _, recipe = sampling.queen_round(claim)
@@ -83,6 +85,7 @@ def next_round(claim: Claim) -> RoundResult:
     dataset = mining.close_dataset(claim)
 
     # 6. Train.
+    free_gpus()
     return _evaluated(claim, training.train_next(claim), dataset)
 
 

@@ -73,6 +73,7 @@ def plan(
         raise InputError(f"{name} is a {stored.method} experiment. Give this one another --name.")
     given |= _file_keys(resolve(kept | given), files or {})
     resolved = resolve(kept | given)
+    resolved.runner.check_installed()
     if recipe is not None and (unsaid := kept.keys() - given.keys()):
         log.info("Keeping what earlier commands set for %s: %s", name, ", ".join(sorted(unsaid)))
     values = flatten(resolved.model_dump(mode="json"))  # With paths made absolute.

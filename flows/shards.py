@@ -1,39 +1,46 @@
-"""Runs a stage's shards: those not yet stored, here or on the recipe's runner, within the error budget."""
+"""Runs a stage's shards: those not yet stored, on the recipe's runner, within the error budget."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any, cast
 
 from prefect import Task
-from prefect.futures import as_completed
-from prefect.task_runners import ProcessPoolTaskRunner, TaskRunner, ThreadPoolTaskRunner
+from prefect.context import FlowRunContext
+from prefect.task_runners import TaskRunner
 
 from lineal.db.locks import Claim
-from lineal.methods.errors import Outage
+from lineal.flows.runners import Call, Ending, LocalProcesses, OwnProcess, Runner, WorkerLost
+from lineal.methods.errors import Outage, RunError
 from lineal.recipes.base import RunnerSettings
 from lineal.tasks.rounds import done_shards, load_round
 from lineal.workspace.progress import progress
 
 log = logging.getLogger(__name__)
 
+MOST_LOSSES = 3
+"""A shard that has lost this many workers is taken to be what kills them."""
+
 
 def task_runner(settings: RunnerSettings) -> TaskRunner[Any]:
-    if settings.kind == "local" and settings.workers > 1:
-        return ProcessPoolTaskRunner(max_workers=settings.workers)
-    return ThreadPoolTaskRunner(max_workers=1)
+    settings.check_installed()
+    if settings.kind == "ray":
+        from lineal.flows.runners_ray import RayWorkers
+
+        return RayWorkers(settings)
+    return LocalProcesses(settings.workers) if settings.workers > 1 else OwnProcess(max_workers=1)
 
 
-def _run(task: Task[..., Any], calls: Sequence[tuple[Any, ...]], settings: RunnerSettings) -> Iterator[None]:
-    if settings.kind == "local" and settings.workers == 1:
-        for call in calls:
-            yield task(*call)
-        return
-    futures = [task.submit(*call) for call in calls]
-    for future in as_completed(futures):
-        if future.state.is_completed():
-            yield None
-    for future in futures:  # Only now, so that nothing is still running when a shard is tried again.
-        future.result()
+def _flow_runner() -> Runner:
+    """Outside a round's flow, shards run in this process."""
+    runner = getattr(FlowRunContext.get(), "task_runner", None)
+    return cast(Runner, runner) if hasattr(runner, "run") else OwnProcess()
+
+
+def free_gpus() -> None:
+    """Ends the workers that hold GPUs, which training may need. Later shards get new workers."""
+    if free := getattr(_flow_runner(), "free_gpus", None):
+        free()
 
 
 def run_shards(
@@ -45,19 +52,38 @@ def run_shards(
         return
     with progress(title, count, len(done)) as advance:
         for retries_left in range(settings.retries, -1, -1):
-            calls = [(claim, number, *arguments) for number in range(count) if number not in done]
-            if _attempt(_run(task, calls, settings), advance, retries_left):
+            waiting = deque((claim, number, *arguments) for number in range(count) if number not in done)
+            fault = _attempt(_flow_runner().run(task, waiting), waiting, stage, advance)
+            if fault is None:
                 return
+            if not (isinstance(fault, Outage) and retries_left):
+                raise fault
+            log.warning("%s Trying again.", fault)
             done = done_shards(claim, stage)
 
 
-def _attempt(results: Iterator[None], advance: Callable[[int], None], retries_left: int) -> bool:
-    try:
-        for _ in results:
+def _attempt(
+    endings: Iterator[Ending], waiting: deque[Call], stage: str, advance: Callable[[int], None]
+) -> Exception | None:
+    """The first fault. After it no shard starts, and those that are running finish."""
+    first, losses = None, Counter[int]()
+    for call, fault in endings:
+        claim, number = call[:2]
+        # The done mark decides: a worker may die after its commit, or lose to one that was given up for dead.
+        if fault is None or number in done_shards(claim, stage):
             advance(1)
-    except Outage as outage:
-        if not retries_left:
-            raise
-        log.warning("%s Trying again.", outage)
-        return False
-    return True
+            continue
+        if isinstance(fault, WorkerLost):
+            losses[number] += 1
+            if losses[number] < MOST_LOSSES:
+                if first is None:
+                    log.warning("Shard %d of '%s' runs again: %s.", number, stage, fault)
+                    waiting.append(call)
+                continue
+            fault = RunError(
+                f"Shard {number} of '{stage}' was lost {MOST_LOSSES} times: {fault}, perhaps for lack of "
+                "memory. Lower runner.workers, then run the same command again."
+            )
+        first = first or fault
+        waiting.clear()
+    return first

@@ -1,9 +1,11 @@
 """What every recipe has, whatever its method."""
 
+from importlib.util import find_spec
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
+from lineal.methods.errors import InputError
 from lineal.methods.settings import Settings
 
 
@@ -13,13 +15,20 @@ class RunnerSettings(Settings):
     workers: int = Field(1, ge=1)
     """Shards that run at once. With the local runner, more than one means a process for each."""
     address: str | None = None
-    """The Ray cluster's address. Without one, a cluster starts on this machine."""
+    """The Ray head's HOST:PORT. Without one, a cluster starts on this machine."""
     cpus: float = Field(1, gt=0)
-    """CPUs that a shard asks Ray for."""
+    """CPUs that each worker asks Ray for."""
     gpus: float = Field(0, ge=0)
-    """GPUs that a shard asks Ray for."""
+    """GPUs that each worker asks Ray for."""
     retries: int = Field(2, ge=0)
-    """The error budget: how often a stage's shards are tried again after an outage before the round stops."""
+    """The error budget: how often a stage is tried again after an outage before the round stops."""
+
+    def check_installed(self) -> None:
+        if self.kind == "ray" and not (find_spec("ray") and find_spec("prefect_ray")):
+            raise InputError(
+                'runner.kind = "ray" needs the ray extra. Install it with `pip install "lineal[ray]"`, '
+                "or set runner.kind=local."
+            )
 
 
 class GateSettings(Settings):

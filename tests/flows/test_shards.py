@@ -1,0 +1,51 @@
+import os
+import sys
+
+import psutil
+import pytest
+
+from lineal.flows import shards
+from lineal.methods.errors import InputError, Outage, RunError
+from tests.flows.toy_shards import stored, toy_round, toy_stage
+
+
+def test_a_shard_that_runs_twice_is_no_fault_and_is_stored_once(sql, tmp_path):
+    with toy_round(retries=0) as (claim, in_flow):
+        in_flow(lambda: toy_stage(claim, "a", 3, tmp_path, {1: ["twice"]}))
+    assert stored(sql, claim, "a") == ([0, 1, 2], {os.getpid()})
+
+
+def test_outages_are_tried_again_within_the_budget(sql, tmp_path):
+    with toy_round(retries=1) as (claim, in_flow):
+        in_flow(lambda: toy_stage(claim, "a", 3, tmp_path, {1: ["outage"]}))
+        with pytest.raises(Outage, match="engine is away"):
+            in_flow(lambda: toy_stage(claim, "b", 3, tmp_path, {1: ["outage"] * 2}))
+    assert stored(sql, claim, "a")[0] == [0, 1, 2]
+    assert stored(sql, claim, "b")[0] == [0]
+    assert len(list(tmp_path.glob("a-0-*"))) == 1
+
+
+def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, monkeypatch):
+    def stages():
+        toy_stage(claim, "a", 4, tmp_path, {1: ["dies"]})
+        toy_stage(claim, "b", 6, tmp_path, {0: ["outage"], 2: ["twice"]})
+        toy_stage(claim, "c", 6, tmp_path)
+        with pytest.raises(InputError, match="has changed"):
+            toy_stage(claim, "d", 1, tmp_path, {0: ["bad input"]})
+        monkeypatch.setattr(shards, "MOST_LOSSES", 1)
+        with pytest.raises(RunError, match="Shard 0 of 'e' was lost"):
+            toy_stage(claim, "e", 1, tmp_path, {0: ["dies"]})
+
+    with toy_round(workers=2) as (claim, in_flow):
+        in_flow(stages)
+    (first, _), (second, before), (third, after) = (stored(sql, claim, stage) for stage in "abc")
+    assert (first, second, third) == ([*range(4)], [*range(6)], [*range(6)])
+    assert len(before | after) <= 2 and os.getpid() not in before | after
+    assert not any(map(psutil.pid_exists, before | after))
+
+
+def test_ray_without_its_extra_is_refused_before_anything_is_stored(lineal, sql, monkeypatch):
+    monkeypatch.setitem(sys.modules, "prefect_ray", None)
+    refused = lineal("run", "queen-smoke", "--name", "no-ray", "--set", "runner.kind=ray", expect=2)
+    assert "lineal[ray]" in refused.stderr
+    assert not sql("SELECT FROM experiments WHERE name = 'no-ray'")
