@@ -1,8 +1,9 @@
 """A Queen round of any size, for the benchmarks of the store. It needs no model and no engine.
 
-A pool of positions is mined by the real rules, over made-up evidence: scores and lines are random, and the template
-teacher stands in for the model. A larger round goes through the pool again with another halfmove clock, which
-changes no decision, but gives the engine's results new keys. After `CLOCKS` passes the positions repeat.
+A pool of positions is mined by the real rules, over made-up evidence: scores and lines are random, and the
+template teacher stands in for the model. A larger round goes through the pool again with another halfmove
+clock, which changes no decision, but gives the engine's results new keys. After `CLOCKS` passes the positions
+repeat.
 """
 
 import os

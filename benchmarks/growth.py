@@ -1,8 +1,9 @@
 """Time per root to store and replay a round, over that for a round a tenth of its size.
 
-Rows are generated (see `generated_round`), stored by the real writers and replayed by the real rules, which must
-find no mismatch. Each size has a new database, and each step a process of its own, whose peak memory is reported.
-Storing includes the passes over the whole round that come before training. Generating the rows is not timed.
+Rows are generated (see `generated_round`), stored by the real writers and replayed by the real rules, which
+must find no mismatch. Each size has a new database, and each step a process of its own, whose peak memory is
+reported. Storing includes the passes over the whole round that come before training. Generating the rows is
+not timed.
 """
 
 import argparse
@@ -36,7 +37,7 @@ from lineal.workspace.database import database, reading
 
 
 class Stopwatch:
-    """Wall time, and the CPU time of this process and its Postgres backend, which other load distorts less."""
+    """Wall time, and the CPU time of this process and its Postgres backend, which load distorts less."""
 
     def __init__(self) -> None:
         self.seconds = self.cpu_seconds = 0.0

@@ -25,7 +25,8 @@ def driver(connection: Connection) -> psycopg.Connection[Any]:
 def reserve_ids(connection: Connection, table: Table, count: int) -> list[int]:
     """Ids for rows yet to be written, so that other rows of the batch can point at them."""
     query = text(
-        "SELECT array_agg(nextval((SELECT pg_get_serial_sequence(:t, 'id')::regclass))) FROM generate_series(1, :n)"
+        "SELECT array_agg(nextval((SELECT pg_get_serial_sequence(:t, 'id')::regclass))) "
+        "FROM generate_series(1, :n)"
     )
     return connection.scalar(query, {"t": table.name, "n": count}) or []
 
