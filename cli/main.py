@@ -118,10 +118,10 @@ def main() -> None:
     try:
         lineal(prog_name="lineal")
     except SystemExit as end:
-        # At exit Prefect sends its queued events, and tries for minutes if its server is gone.
-        timer = threading.Timer(5 if end.code else 60, os._exit, [end.code or 0])
-        timer.daemon = True
-        timer.start()
+        if "prefect" in sys.modules:  # At exit it sends its queued events, for minutes if its server is gone.
+            timer = threading.Timer(5 if end.code else 60, os._exit, [end.code or 0])
+            timer.daemon = True
+            timer.start()
         raise
 
 

@@ -43,6 +43,18 @@ def naming_outages() -> Iterator[None]:
         raise Outage(f"Prefect failed: {cause}. Run the same command again to resume.") from error
 
 
+def _check_shared(url: str) -> None:
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_flows(limit=1)  # The health check would pass without a key.
+    except httpx.HTTPError as error:
+        cause = masked(str(error).partition("\n")[0] or type(error).__name__)
+        raise InputError(
+            f"Prefect at {masked(url)} cannot be used: {cause}. Check PREFECT_API_URL and the key or "
+            "password that goes with it, or unset it to use the workspace's own."
+        ) from None
+
+
 @contextmanager
 def prefect_session() -> Iterator[None]:
     """Flows and clients inside this block use the workspace's Prefect, which is started if need be."""
@@ -54,12 +66,7 @@ def prefect_session() -> Iterator[None]:
         settings[PREFECT_CLIENT_MAX_RETRIES] = 1  # The embedded server does not come back by itself.
     with temporary_settings(settings), naming_outages():
         if workspace.prefect_url:
-            with get_client(sync_client=True) as client:
-                if error := client.api_healthcheck():
-                    raise InputError(
-                        f"Prefect at {masked(workspace.prefect_url)} cannot be reached: {masked(error)}. "
-                        "Check PREFECT_API_URL, or unset it to use the workspace's own."
-                    )
+            _check_shared(workspace.prefect_url)
         yield
 
 

@@ -23,14 +23,10 @@ def _interrupt(*_: object) -> NoReturn:
 
 
 def _stopped(workspace: Workspace) -> str | None:
-    needed = {
-        "Postgres": not (workspace.database_url and workspace.prefect_url),
-        "Prefect": not workspace.prefect_url,
-    }
-    for name, is_needed in needed.items():
-        if is_needed and not Daemon(workspace, name.lower()).process():
-            return name
-    return None
+    uses_cluster = not (workspace.database_url and workspace.prefect_url)
+    if uses_cluster and not Daemon(workspace, "postgres").process() and not accepts(workspace):
+        return "Postgres"
+    return None if workspace.prefect_url or Daemon(workspace, "prefect").process() else "Prefect"
 
 
 @contextmanager

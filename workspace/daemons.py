@@ -46,8 +46,8 @@ def _living(process: psutil.Process) -> bool:
 
 
 def _started(process: psutil.Process) -> float:
-    """Seconds after boot, which unlike the date does not move when the clock is set."""
-    return process.create_time() - psutil.boot_time()
+    """A figure that does not move when the clock is set. Linux counts from boot, and others keep the date."""
+    return process.create_time() - (psutil.boot_time() if psutil.LINUX else 0)
 
 
 @dataclass(frozen=True)

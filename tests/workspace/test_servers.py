@@ -112,7 +112,7 @@ def test_passwords_are_masked(password):
     assert masked(f"postgresql:///db?password={password}&port=1") == "postgresql:///db?password=***&port=1"
 
 
-def test_prefect_listens_on_loopback_and_refuses_a_client_without_the_secret(workspace):
+def test_prefect_listens_on_loopback_and_refuses_a_client_without_the_secret(workspace, lineal):
     found = prefect_environment(workspace)
 
     def status(auth):
@@ -121,6 +121,8 @@ def test_prefect_listens_on_loopback_and_refuses_a_client_without_the_secret(wor
     assert status(None) == status(("lineal", "wrong")) == 401
     assert status(tuple(found["PREFECT_API_AUTH_STRING"].split(":"))) == 200
     assert stat.S_IMODE((workspace.home / "prefect" / "secret").stat().st_mode) == 0o600
+    with switched(PREFECT_API_URL=found["PREFECT_API_URL"]):
+        assert "401 Unauthorized" in lineal("workspace", "deploy", expect=2).stderr
     sockets = Daemon(workspace, "prefect").process().net_connections()
     assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
