@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+NARROW, WIDE = (280, 170), (570, 190)
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 10, 12, 24
 
 
@@ -58,7 +59,7 @@ def chart(
     levels: Mapping[str, float] | None = None,
     *,
     percent: bool = False,
-    size: tuple[int, int] = (300, 170),
+    size: tuple[int, int] = NARROW,
 ) -> Chart | None:
     """The x values are whole numbers, and the y axis includes 0. None if no point is finite."""
     if not (points := [point for point in points if _finite(point.y)]):

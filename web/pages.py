@@ -21,7 +21,7 @@ from lineal.lineage.status import ExperimentStatus, experiment_status, shown_met
 from lineal.methods.depgpo.ownership import line_owners
 from lineal.methods.errors import InputError
 from lineal.methods.queen.decisions import OUTCOMES
-from lineal.web.charts import Chart, Point, chart
+from lineal.web.charts import NARROW, WIDE, Chart, Point, chart
 from lineal.web.graphs import dependency_arcs
 from lineal.web.rendering import choice, cursor, figure, render
 from lineal.web.trees import checkpoint_tree
@@ -100,7 +100,7 @@ def _epoch(request: Request, connection: Connection, round_id: int) -> dict[str,
         "splits": splits,
         "selection": selection,
         "usage": epochs.credit_usage(connection, round_id),
-        "rewards": chart([Point(x, y, label=f"Update {x}: {y:.3f}") for x, y in rewards], size=(480, 170)),
+        "rewards": chart([Point(x, y, label=f"Update {x}: {y:.3f}") for x, y in rewards], size=WIDE),
         "groups": epochs.groups_of(connection, round_id, selection, cursor(request)),
     }
 
@@ -109,6 +109,7 @@ def one_round(request: Request) -> Response:
     with _stored() as connection:
         overview = round_overview(connection, round_id := request.path_params["id"])
         outcomes, epoch = funnel(connection, round_id), _epoch(request, connection, round_id)
+    size = WIDE if len(overview.runs) == 1 else NARROW
     return render(
         request,
         "round.html",
@@ -116,7 +117,7 @@ def one_round(request: Request) -> Response:
         funnel=outcomes,
         epoch=epoch,
         formats=_formats(overview.round.experiment),
-        losses={run: chart([Point(*pair) for pair in curve]) for run, curve in overview.losses.items()},
+        losses={run: chart([Point(*p) for p in curve], size=size) for run, curve in overview.losses.items()},
     )
 
 

@@ -41,12 +41,12 @@ def _fields(readable: str) -> list[tuple[str, str]]:
 
 
 def _around(text: str, phrase: str) -> tuple[str, str, str]:
-    """The first match of a phrase, with some of what stands before and after it."""
+    """The first match of a phrase, with some of its line on either side."""
     match = re.search(re.escape(phrase), text, re.IGNORECASE)
     start, end = match.span() if match else (0, 0)
-    before, after = text[:start], text[end:]
+    before, after = text[:start].rpartition("\n")[2], text[end:].partition("\n")[0]
     return (
-        before if start < 90 else "…" + before[-90:],
+        before if len(before) <= 90 else "…" + before[-90:],
         text[start:end],
         after[:140] + "…" * (len(after) > 140),
     )

@@ -1,0 +1,112 @@
+"""The slowest page of the lineage browser on a large round, over the 300 ms that a page may take.
+
+Pages are fetched over HTTP from `lineal ui`, each time for another row or from another place in its list. The
+baseline is the same list's last page by OFFSET, and the same searches as plain SQL, without any rendering.
+"""
+
+import argparse
+import http.client
+import json
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from urllib.parse import urlencode
+
+from sqlalchemy import text
+
+from benchmarks.generated_round import mined_pool, private_workspace
+from benchmarks.growth import store
+from lineal.workspace.database import database, reading
+
+LIMIT_MS = 300
+ABSENT = "a phrase that no example has"
+_LARGEST = """
+SELECT round_id, experiment, sum(roots)::int AS roots, (array_agg(outcome ORDER BY roots))[1] AS rarest
+FROM round_funnel GROUP BY 1, 2 ORDER BY 3 DESC LIMIT 1"""
+_BASELINES = {
+    "last page by OFFSET": "SELECT * FROM roots WHERE round_id = :round ORDER BY id OFFSET :roots - 24",
+    "FEN without an index": "SELECT id FROM roots WHERE fen = :fen",
+    "absent phrase by ILIKE": f"SELECT id FROM examples WHERE readable ILIKE '%{ABSENT}%'",
+}
+
+
+@contextmanager
+def served() -> Iterator[http.client.HTTPConnection]:
+    with subprocess.Popen([sys.executable, "-m", "lineal.cli.main", "ui"], stdout=subprocess.PIPE) as server:
+        assert server.stdout is not None
+        try:
+            yield http.client.HTTPConnection(server.stdout.readline().decode().strip().rpartition("/")[2])
+        finally:
+            server.terminate()
+
+
+def fetch(client: http.client.HTTPConnection, path: str) -> float:
+    began = time.perf_counter()
+    client.request("GET", path)
+    response = client.getresponse()
+    if not response.read() or response.status != 200:
+        raise SystemExit(f"{path} answered {response.status}.")
+    return 1000 * (time.perf_counter() - began)
+
+
+def measure(repeats: int) -> dict[str, object]:
+    with reading() as connection:
+        round_id, experiment, roots, rarest = connection.execute(text(_LARGEST)).one()
+        query = text("SELECT id, root_id, fen FROM examples WHERE round_id = :round")
+        picks = random.Random(0).choices(connection.execute(query, {"round": round_id}).all(), k=repeats)
+        baselines = {}
+        for name, statement in _BASELINES.items():
+            began = time.perf_counter()
+            connection.execute(
+                text(statement), {"round": round_id, "roots": roots, "fen": picks[0].fen}
+            ).all()
+            baselines[name] = round(1000 * (time.perf_counter() - began))
+    times: dict[str, list[float]] = {}
+    with served() as client:
+        fetch(client, "/style.css")
+        for example_id, root_id, fen in picks:
+            for name, path in {
+                "experiments": "/",
+                "experiment": f"/experiments/{experiment}",
+                "round": f"/rounds/{round_id}",
+                "roots": f"/rounds/{round_id}/roots?after={root_id}",
+                "rarest outcome": f"/rounds/{round_id}/roots?outcome={rarest}&after={root_id}",
+                "example": f"/examples/{example_id}",
+                "search by id": f"/search?q={root_id}",
+                "search by FEN": f"/search?{urlencode({'q': fen})}",
+                "common phrase": "/search?q=pawn",
+                "absent phrase": f"/search?{urlencode({'q': ABSENT})}&in=examples&after={example_id // 2}",
+            }.items():
+                times.setdefault(name, []).append(fetch(client, path))
+    medians = {name: round(statistics.median(found)) for name, found in times.items()}
+    return {
+        "roots": roots,
+        "median_ms": medians,
+        "slowest_ms": {name: round(max(found)) for name, found in times.items()},
+        "baseline_ms": baselines,
+        "ratio": round(max(medians.values()) / LIMIT_MS, 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--roots", type=int, default=400_000, help="the size of the generated round")
+    parser.add_argument("--existing", action="store_true", help="use the current workspace's largest round")
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    if args.existing:
+        print(json.dumps(measure(args.repeats)))
+        return
+    with private_workspace():
+        store(mined_pool(max(50, args.roots // 400)), args.roots)
+        with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(text("VACUUM roots"))  # As autovacuum will have, in a round that takes hours.
+        print(json.dumps(measure(args.repeats)))
+
+
+if __name__ == "__main__":
+    main()
