@@ -25,7 +25,7 @@ def get_checkpoint(connection: Connection, checkpoint_id: int) -> Row[Any]:
 
 
 def resolve_checkpoint(connection: Connection, reference: str) -> Row[Any]:
-    """`EXP` is the head. After `EXP@`, a label or round number resolves along its branch, and `id:N` anywhere."""
+    """`EXP` is the head. `EXP@LABEL` and `EXP@NUMBER` resolve along its branch, and `EXP@id:N` anywhere."""
     experiment, _, name = reference.partition("@")
     if name.startswith("id:") and name[3:].isdecimal():
         return get_checkpoint(connection, int(name[3:]))

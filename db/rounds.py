@@ -44,8 +44,8 @@ class Round:
 
 
 _ROUNDS = """
-SELECT r.id, r.experiment_id, e.name, r.parent_id, r.number, r.attempt, r.state, r.seed, r.rules_version, r.recipe,
-       parent.checkpoint_id, r.checkpoint_id, c.label, r.dataset_hash, r.prefect_flow_run_id, r.error
+SELECT r.id, r.experiment_id, e.name, r.parent_id, r.number, r.attempt, r.state, r.seed, r.rules_version,
+       r.recipe, parent.checkpoint_id, r.checkpoint_id, c.label, r.dataset_hash, r.prefect_flow_run_id, r.error
 FROM rounds r JOIN experiments e ON e.id = r.experiment_id
 LEFT JOIN rounds parent ON parent.id = r.parent_id LEFT JOIN checkpoints c ON c.id = r.checkpoint_id
 """
@@ -67,7 +67,8 @@ def branch(connection: Connection, round_id: int | None) -> list[Round]:
     return _rounds(
         connection,
         """r.id IN (WITH RECURSIVE up(id) AS (
-               SELECT CAST(:id AS bigint) UNION SELECT parent_id FROM rounds JOIN up USING (id)) SELECT id FROM up)""",
+               SELECT CAST(:id AS bigint) UNION SELECT parent_id FROM rounds JOIN up USING (id))
+           SELECT id FROM up)""",
         id=round_id,
     )
 

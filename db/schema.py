@@ -46,7 +46,7 @@ def optional(name: str, kind: Any, comment: str, **options: Any) -> Column[Any]:
 def link(
     name: str, table: str, comment: str, *, nullable: bool = False, cycle: bool = False, **options: Any
 ) -> Column[Any]:
-    """A foreign key to `table`'s id. `cycle` marks one that closes a loop of tables, and is checked at commit."""
+    """A foreign key to `table`'s id. One that closes a `cycle` of tables is checked at commit."""
     late: dict[str, Any] = {"use_alter": True, "deferrable": True, "initially": "DEFERRED"} if cycle else {}
     return Column(
         name, BigInteger, ForeignKey(f"{table}.id", **late), nullable=nullable, comment=comment, **options

@@ -84,7 +84,7 @@ events = Table(
     required("detail", Text, "The same in words.", server_default=""),
     optional("prefect_flow_run_id", Uuid, "The flow run concerned."),
     stamp("happened_at", "When."),
-    comment="An experiment's log: every move of its head, run of a round, change of recipe and scheduled tick.",
+    comment="An experiment's log: moves of its head, runs of rounds, changes of recipe and scheduled ticks.",
 )
 
 shards = Table(
@@ -220,7 +220,8 @@ WITH RECURSIVE ancestry(experiment_id, round_id, on_head_branch) AS (
 )
 SELECT e.name AS experiment, r.id AS round_id, r.number AS round_number,
        r.experiment_id <> e.id AS inherited, bool_or(a.on_head_branch) AS on_head_branch,
-       r.parent_id AS parent_round_id, r.attempt, r.state, r.checkpoint_id, r.dataset_hash, r.prefect_flow_run_id
+       r.parent_id AS parent_round_id, r.attempt, r.state, r.checkpoint_id, r.dataset_hash,
+       r.prefect_flow_run_id
 FROM ancestry a JOIN experiments e ON e.id = a.experiment_id JOIN rounds r ON r.id = a.round_id
 GROUP BY e.id, r.id
 """,

@@ -21,13 +21,13 @@ class RoundResult(NamedTuple):
 
 
 class Method(Protocol):
-    """The module that a recipe class names in `FLOWS`. Its round functions run inside the round's Prefect flow.
+    """The module that a recipe class names in `FLOWS`. Its rounds run inside a Prefect flow.
 
     They are called again after any interruption, and must then skip what is stored.
     """
 
     def components(self, recipe: Any, number: int) -> list[Component]:
-        """Checks all that round `number` needs, and pins it. No server is up yet; bad input raises InputError."""
+        """Checks and pins all that round `number` needs, without a server. Bad input raises InputError."""
 
     def estimate(self, recipe: Any) -> dict[str, Any]:
         """Figures for a dry run, such as memory, searches and tokens."""

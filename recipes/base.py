@@ -42,7 +42,7 @@ class GateSettings(Settings):
 
 class RetentionSettings(Settings):
     optimizer_states: int | None = Field(None, ge=1)
-    """After each round, keep optimizer state for only this many of the branch's last rounds. By default, all."""
+    """After each round, keep optimizer state for only this many of the last rounds. By default, all."""
     weights: int | None = Field(None, ge=1)
     """The same for weights. What any head, fork or unfinished round needs is always kept."""
     free_gigabytes: float = Field(1, ge=0)

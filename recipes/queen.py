@@ -70,7 +70,7 @@ class SourceSettings(Settings):
     per_game: int = Field(6, ge=1)
     """The most positions from one game."""
     opponent_nodes: int = Field(1000, ge=1)
-    """Stockfish's nodes a move in the checkpoint's own games. They start from positions of the other sources."""
+    """Stockfish's nodes a move in own games. Those start from positions of the other sources."""
     own_game_plies: int = Field(80, ge=1, le=10_000)
     """The length of those games."""
 
@@ -169,7 +169,7 @@ class RoundSettings(Settings):
     shard: int = Field(512, ge=1)
     """Positions in a shard: the most work that a crash loses."""
     least_yield: float = Field(0, ge=0, le=1)
-    """The round stops, and the head stays, if it keeps fewer examples than this share of its positions, or none."""
+    """A round stops, and the head stays, if it keeps less than this share of its positions, or none."""
 
 
 class QueenRecipe(Recipe):
@@ -204,7 +204,7 @@ class QueenRecipe(Recipe):
     FLAGS: ClassVar[dict[str, str]] = {kind: f"sources.{kind}" for kind in ("games", "puzzles", "positions")}
 
     start: Path | None = None
-    """A checkpoint folder, the authors' released one or an export of ours, to import as round 0 instead of training."""
+    """A checkpoint folder, the authors' released one or an export, to import as round 0."""
     engine: EngineSettings = EngineSettings()
     sources: SourceSettings = SourceSettings()
     held_out: HeldOutSettings = HeldOutSettings()

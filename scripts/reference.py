@@ -17,22 +17,23 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 SCHEMA = """# Schema
 
-`scripts/reference` writes this page from the database's own comments, which psql's `\\d+` shows too. The views are the
-stable interface; [the cookbook](sql.md) has questions to start from. In a view, `experiment` is the one that made the
-row, except in `experiment_rounds`.
+`scripts/reference` writes this page from the database's own comments, which psql's `\\d+` shows too. The
+views are the stable interface; [the cookbook](sql.md) has questions to start from. In a view, `experiment`
+is the one that made the row, except in `experiment_rounds`.
 """
 
 RECIPES = """# Recipe keys
 
-`scripts/reference` writes this page from the code. A recipe is a TOML file. `extends = "NAME"` starts from a shipped
-recipe or another file, and paths are relative to the file that gives them. An unknown key is an error.
+`scripts/reference` writes this page from the code. A recipe is a TOML file. `extends = "NAME"` starts from
+a shipped recipe or another file, and paths are relative to the file that gives them. An unknown key is an
+error.
 
-`--set KEY=VALUE` changes one key: the value is read as TOML, or else as text, and `null` unsets it. Such keys stay with
-the experiment. `lineal run RECIPE --dry-run` prints the resolved recipe.
+`--set KEY=VALUE` changes one key: the value is read as TOML, or else as text, and `null` unsets it. Such
+keys stay with the experiment. `lineal run RECIPE --dry-run` prints the resolved recipe.
 
-A changed key is recorded between rounds. It is refused while a round is unfinished, unless it changes no result, and
-after round 0 if only round 0 reads it. A section that is given in part takes its other keys from the last part of this
-page, not from the default shown for the section.
+A changed key is recorded between rounds. It is refused while a round is unfinished, unless it changes no
+result, and after round 0 if only round 0 reads it. A section that is given in part takes its other keys
+from the last part of this page, not from the default shown for the section.
 """
 
 COLUMNS = """

@@ -50,7 +50,7 @@ def count_samples(connection: Connection, round_id: int, purpose: Purpose) -> in
 def read_samples(
     connection: Connection, round_id: int, purpose: Purpose, numbers: Sequence[int]
 ) -> list[Row[Any]]:
-    """The id, number and fen of those with these numbers, in this order. Numbers past the end are left out."""
+    """The id, number and fen of each, in this order. Numbers past the end are left out."""
     query = select(samples.c.id, samples.c.number, samples.c.fen).where(_of(round_id, purpose))
     found = {
         row.number: row

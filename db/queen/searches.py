@@ -36,7 +36,8 @@ SELECT wanted.place, l.cp, l.mate, l.moves
 FROM unnest(CAST(:positions AS text[]), CAST(:nodes AS int[]), CAST(:lines AS smallint[]))
          WITH ORDINALITY AS wanted(position, nodes, lines, place),
      LATERAL (SELECT * FROM engine_lines l
-              WHERE (l.position, l.nodes, l.lines, l.engine_id) = (wanted.position, wanted.nodes, wanted.lines, :engine)
+              WHERE (l.position, l.nodes, l.lines, l.engine_id)
+                    = (wanted.position, wanted.nodes, wanted.lines, :engine)
               OFFSET 0) l
 ORDER BY wanted.place, l.rank
 """)

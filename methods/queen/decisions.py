@@ -12,7 +12,7 @@ OUTCOMES = {
     "depth_limit": "It would have recursed past the depth limit, and was discarded.",
     "held_out": "It would have recursed into a position that is held out for evaluation.",
     "no_evaluation": "No child had a readable evaluation.",
-    "rejected_reply": "The chat model's reply was empty, cut off or unreadable, or named a move that no child gave.",
+    "rejected_reply": "The chat reply was empty, cut off or unreadable, or had a move that no child gave.",
     "illegal_line": "Its line, best move or a candidate is illegal.",
     "worse_line": "At the first difference from the model's own line, the merged move is worse.",
     "mistake": "Its best move, or a move of the teacher's line, is a mistake.",

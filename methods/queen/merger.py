@@ -18,7 +18,7 @@ class Merger(Protocol):
     def __call__(
         self, board: chess.Board, children: Mapping[chess.Move, Explanation], settings: RuleSettings, /
     ) -> Explanation:
-        """`children` come best first, each from its own side to move. It must be pure: replay calls it again."""
+        """`children` come best first, each from its own side to move. Keep it pure: replay calls it again."""
 
 
 def _capped(children: list[list[Passage]], most: int) -> list[Passage]:

@@ -1,7 +1,7 @@
 """How rules ask for evidence, and the loop that gathers their needs into batches.
 
-A rule is a generator: it yields the evidence that it still needs, is sent the answers, and returns its decision.
-A live run answers from the engine and the models, and a replay from stored rows, so both run the same rule.
+A rule is a generator: it yields the evidence that it still needs, is sent the answers, and returns its
+decision. A live run answers from the engine and the models, a replay from stored rows: both run the same rule.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -36,14 +36,14 @@ Need = Search | Text | Ask
 T = TypeVar("T")
 Rule = Generator[Sequence[Need], Sequence[Any], T]
 Provider = Callable[[Sequence[tuple[int, Any]]], Sequence[Any]]
-"""Answers (the asking rule's index, need) pairs of one kind, in order. None means that there is no such evidence."""
+"""Answers (the asking rule's index, need) pairs of one kind, in order. None: there is no such evidence."""
 
 
 def settle(rules: Sequence[Rule[T]], providers: Mapping[type, Provider]) -> list[T | None]:
     """Runs rules to their decisions; None for one whose evidence cannot be had.
 
-    Kinds are served in the order of `providers`, a later one only when no rule waits for an earlier. So put the
-    engine first, and the model's batches are as large as they can be, and the same in every run.
+    Kinds are served in the order of `providers`, a later one only when no rule waits for an earlier. With
+    the engine first, the model's batches are as large as they can be, and the same in every run.
     """
     decisions: list[T | None] = [None] * len(rules)
     waiting: dict[int, Sequence[Need]] = {}

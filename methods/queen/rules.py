@@ -1,7 +1,7 @@
 """One round's rules for one root: generate, recurse, merge, filter.
 
-Where the paper is silent: a tie between children goes to the earlier candidate, and a trigger that compares two
-children recurses into the one whose evaluation is further from the engine's.
+Where the paper is silent: a tie between children goes to the earlier candidate, and a trigger that compares
+two children recurses into the one whose evaluation is further from the engine's.
 """
 
 from dataclasses import replace

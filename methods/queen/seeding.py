@@ -26,7 +26,7 @@ class Teacher(Protocol):
 def seed_root(
     fen: str, seed: int, teacher: Teacher | None, context: Context, *, hints: bool = True
 ) -> Rule[Decision]:
-    """`seed` is the round's. Without a `teacher` a chat model is asked, and with `hints` shown the engine's lines."""
+    """`seed` is the round's. Without a `teacher`, a chat model is asked; `hints` shows it the lines."""
     board = chess.Board(fen)
     (lines,) = yield [Search(fen, context.nodes, CANDIDATES)]
     decision = Decision(fen, 0, None, lines[0].score, lines[0].moves[0])

@@ -1,4 +1,4 @@
-"""The settings of a round's rules. The defaults are the paper's; the recipe `queen-released` has the authors' code's."""
+"""The settings of a round's rules. The defaults are the paper's."""
 
 from typing import Literal
 
@@ -41,7 +41,7 @@ class RuleSettings(Settings):
     filter_margin: float = Field(0, ge=0, le=1)
     """The filter drops a merge whose move, at the first difference, is worse by more than this."""
     facts: Literal["off", "record", "filter"] = "record"
-    """Check each explanation's claims against the board, and `record` them, or also `filter` out any with a false one."""
+    """`record` whether each claim in an explanation is true of the board, or also `filter` out false ones."""
     line_plies: int = Field(12, ge=1, le=200)
     """The longest merged line."""
     sentences: int = Field(12, ge=0, le=200)

@@ -172,7 +172,7 @@ CREATE TABLE events (
     CONSTRAINT events_from_round_id_fkey FOREIGN KEY(from_round_id) REFERENCES rounds (id),
     CONSTRAINT events_round_id_fkey FOREIGN KEY(round_id) REFERENCES rounds (id)
 );
-COMMENT ON TABLE events IS 'An experiment''s log: every move of its head, run of a round, change of recipe and scheduled tick.';
+COMMENT ON TABLE events IS 'An experiment''s log: moves of its head, runs of rounds, changes of recipe and scheduled ticks.';
 COMMENT ON COLUMN events.id IS 'The row''s id.';
 COMMENT ON COLUMN events.experiment_id IS 'The experiment.';
 COMMENT ON COLUMN events.kind IS 'What happened, such as advanced, rolled_back, forked or recipe_changed.';
@@ -766,7 +766,7 @@ COMMENT ON COLUMN roots.text IS 'The model''s raw explanation, or in round 0 the
 COMMENT ON COLUMN roots.cp IS 'The engine''s score, in centipawns.';
 COMMENT ON COLUMN roots.mate IS 'Or in moves to mate: 0 or less when the side to move gets mated.';
 COMMENT ON COLUMN roots.engine_move IS 'The engine''s best move, in UCI notation.';
-COMMENT ON COLUMN roots.outcome IS 'kept: It became a training example. recursed: A child took its place as the root. depth_limit: It would have recursed past the depth limit, and was discarded. held_out: It would have recursed into a position that is held out for evaluation. no_evaluation: No child had a readable evaluation. rejected_reply: The chat model''s reply was empty, cut off or unreadable, or named a move that no child gave. illegal_line: Its line, best move or a candidate is illegal. worse_line: At the first difference from the model''s own line, the merged move is worse. mistake: Its best move, or a move of the teacher''s line, is a mistake. evaluation_off: The children''s evaluation is too far from the engine''s. false_claim: Its prose says something that is not true of the board. excluded: It contains a phrase that the recipe excludes.';
+COMMENT ON COLUMN roots.outcome IS 'kept: It became a training example. recursed: A child took its place as the root. depth_limit: It would have recursed past the depth limit, and was discarded. held_out: It would have recursed into a position that is held out for evaluation. no_evaluation: No child had a readable evaluation. rejected_reply: The chat reply was empty, cut off or unreadable, or had a move that no child gave. illegal_line: Its line, best move or a candidate is illegal. worse_line: At the first difference from the model''s own line, the merged move is worse. mistake: Its best move, or a move of the teacher''s line, is a mistake. evaluation_off: The children''s evaluation is too far from the engine''s. false_claim: Its prose says something that is not true of the board. excluded: It contains a phrase that the recipe excludes.';
 COMMENT ON COLUMN roots.reason IS 'The figures behind the outcome, in words.';
 COMMENT ON COLUMN roots.call_id IS 'The teacher''s call.';
 
@@ -999,7 +999,8 @@ WITH RECURSIVE ancestry(experiment_id, round_id, on_head_branch) AS (
 )
 SELECT e.name AS experiment, r.id AS round_id, r.number AS round_number,
        r.experiment_id <> e.id AS inherited, bool_or(a.on_head_branch) AS on_head_branch,
-       r.parent_id AS parent_round_id, r.attempt, r.state, r.checkpoint_id, r.dataset_hash, r.prefect_flow_run_id
+       r.parent_id AS parent_round_id, r.attempt, r.state, r.checkpoint_id, r.dataset_hash,
+       r.prefect_flow_run_id
 FROM ancestry a JOIN experiments e ON e.id = a.experiment_id JOIN rounds r ON r.id = a.round_id
 GROUP BY e.id, r.id;
 COMMENT ON VIEW experiment_rounds IS 'One row per experiment and round that it made or inherited.';

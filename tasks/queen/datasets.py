@@ -115,7 +115,8 @@ def wording(round_id: int, recipe: QueenRecipe) -> Iterator[str]:
     for example in taught.fetch(range(0, len(taught), max(1, len(taught) // _TOKENIZER_SAMPLES))):
         yield example.answer
         if (explanation := parse_explanation(example.answer)).best_move:
-            yield f"ANALYSIS: {write_passages(nested(explanation.best_move, explanation.analysis))}\nBEST_MOVE: "
+            merged = write_passages(nested(explanation.best_move, explanation.analysis))
+            yield f"ANALYSIS: {merged}\nBEST_MOVE: "
     for stage in recipe.curriculum.stages:
         for question in Questions(round_id, recipe, stage, 0).fetch(range(_TOKENIZER_SAMPLES // 4)):
             yield from (question.prompt or "", question.answer)

@@ -1,4 +1,4 @@
-"""The live answers to the rules' needs: the engine and chat models through Postgres, and a checkpoint's texts."""
+"""Live answers to the rules' needs: the engine and chat models behind Postgres, and a checkpoint."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +30,7 @@ _UNSAVED_NODES = 50_000_000
 
 
 class StoredEngine:
-    """Stockfish behind Postgres. Results are facts about the engine, so storing them needs no claim on a round."""
+    """Stockfish behind Postgres. Results belong to no round, so storing them needs no claim."""
 
     def __init__(self, pool: EnginePool) -> None:
         self.pool = pool

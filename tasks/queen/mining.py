@@ -1,4 +1,4 @@
-"""The shards that turn positions into rows: the expert's labels, the teacher's examples, and a round's roots."""
+"""The shards that turn positions into rows: the expert's labels, the teacher's examples, a round's roots."""
 
 import logging
 from collections.abc import Sequence
@@ -120,8 +120,9 @@ def close_dataset(claim: Claim) -> str:
     summary = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
     if figures["examples"] < max(1, recipe.round.least_yield * positions):
         raise RunError(
-            f"Round {this.number} kept {figures['examples']} examples from {positions} positions ({summary}), which is "
-            f"too few, so the head stays. To change the recipe, first run `lineal rollback {this.experiment} --discard`."
+            f"Round {this.number} kept {figures['examples']} examples from {positions} positions "
+            f"({summary}), which is too few, so the head stays. To change the recipe, first run "
+            f"`lineal rollback {this.experiment} --discard`."
         )
     log.info("  Roots: %s", summary)
     with reading() as connection:

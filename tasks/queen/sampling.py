@@ -170,8 +170,8 @@ def _store(claim: Claim, purpose: Purpose, count: int, drawn: Iterable[Drawn]) -
         write_samples(connection, claim.round_id, purpose, drawn)
         if not (found := count_samples(connection, claim.round_id, purpose)):
             raise InputError(
-                f"The sources have no position left for '{purpose}', once those that are held out or excluded are "
-                "set aside. Give more positions, or lower held_out.positions."
+                f"The sources have no position left for '{purpose}', once those that are held out or "
+                "excluded are set aside. Give more positions, or lower held_out.positions."
             )
     if found < count:
         log.warning("The sources gave %d of the %d positions wanted for '%s'.", found, count, purpose)

@@ -61,7 +61,7 @@ def test_the_funnel_accounts_for_every_root_and_every_sample_has_one(queen, sql)
         SELECT (SELECT sum(roots) FROM round_funnel f WHERE f.round_id = r.round_id) AS funnel,
                (SELECT count(*) FROM roots t WHERE t.round_id = r.round_id) AS roots,
                (SELECT count(*) FROM roots t WHERE t.round_id = r.round_id AND outcome <> 'recursed') AS ends,
-               (SELECT count(*) FROM samples s WHERE s.round_id = r.round_id AND purpose = 'roots') AS samples,
+               (SELECT count(*) FROM samples s WHERE round_id = r.round_id AND purpose = 'roots') AS samples,
                (SELECT roots FROM round_funnel f WHERE f.round_id = r.round_id AND outcome = 'kept') AS kept,
                (SELECT count(*) FROM example_provenance p WHERE p.round_id = r.round_id) AS examples
         FROM experiment_rounds r WHERE experiment = '{queen}'""")
@@ -141,7 +141,8 @@ def test_a_rollback_keeps_the_old_round_whole_and_the_next_run_makes_a_new_one(m
     assert head_in_mlflow() == new["checkpoint_id"] and sql(examples) == before
     assert sql(f"SELECT 1 FROM example_provenance WHERE round_id = {new['id']} AND source = 'games.pgn'")
     branches = sql(
-        f"SELECT round_id, on_head_branch FROM experiment_rounds WHERE experiment = '{mixed}' AND round_number = 2 ORDER BY 1"
+        f"SELECT round_id, on_head_branch FROM experiment_rounds "
+        f"WHERE experiment = '{mixed}' AND round_number = 2 ORDER BY 1"
     )
     assert [tuple(row.values()) for row in branches] == [(old["id"], False), (new["id"], True)]
 

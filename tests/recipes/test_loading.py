@@ -4,7 +4,7 @@ from lineal.methods.errors import InputError
 from lineal.recipes.keys import difference, parse_settings
 from lineal.recipes.loading import load_recipe, revise_recipe, shipped_recipes
 
-OWN = 'extends = "queen-smoke"  # Für Müller\nseed = 3\n[sources]\ngames = ["games/mine.pgn"]\n[round]\nroots = 7\n'
+OWN = 'extends = "queen-smoke"  # Für mich\nseed = 3\nsources.games = ["games/mine.pgn"]\nround.roots = 7\n'
 
 
 @pytest.mark.parametrize("name", shipped_recipes())

@@ -32,7 +32,7 @@ def cp(win_rate):
 class World:
     """Positions are named by White's moves from the root, in UCI, and mirrored when Black is to move.
 
-    Unless told otherwise the engine finds every position level, and the model plays e4, d4 or c4 and answers a6.
+    By default the engine finds every position level, and the model plays e4, d4 or c4 and answers a6.
     """
 
     def __init__(self, color, fen=chess.STARTING_FEN):
