@@ -118,8 +118,10 @@ class _Replayer:
                 return (yield from decide(visit.fen, visit.depth, visit.text or "", self.context))
             hints = self.recipe.teacher.hints
             return (yield from seed_root(visit.fen, self.round.seed, self.teacher, self.context, hints=hints))
-        except ValueError:  # A stored FEN or move that cannot be read is no evidence.
-            return None
+        except ValueError:
+            if self.varied:  # It may be the fault of a user's own merger, which must not pass for a need.
+                raise
+            return None  # The same rules ran before, so a stored FEN or move has become unreadable.
 
     def _settle(self, visits: list[_Visit]) -> list[Decision | None]:
         providers: dict[type, Provider] = {
