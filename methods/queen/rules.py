@@ -176,7 +176,7 @@ def _merge(
         return decision.ends("no_evaluation", "no child has a readable evaluation")
     decision.merge = Merge(ranking[0], None)
     if context.merger is not None:
-        return context.merger(board, children, context.rules)
+        return _follow_choice(board, decision, context.merger(board, children, context.rules))
     messages = merger_messages(board, children, best)
     (reply,) = yield [Ask(tuple((message["role"], message["content"]) for message in messages))]
     decision.merge.call_id = reply.call_id
@@ -188,13 +188,23 @@ def _merge(
     return merged
 
 
+def _follow_choice(board: chess.Board, decision: Decision, merged: Explanation) -> Explanation | Decision:
+    """A user's merger may prefer another child, and the filter must then judge that one."""
+    assert decision.merge is not None
+    moves = [child.move for child in decision.children]
+    if (move := read_move(board, merged.best_move, board.turn)) is not None:
+        if move.uci() not in moves:
+            return decision.ends("rejected_reply", f"its best move {board.san(move)} is no candidate")
+        decision.merge.chosen = moves.index(move.uci())
+    return merged
+
+
 def _filter(
     board: chess.Board, decision: Decision, merged: Explanation, own: Explanation, context: Context
 ) -> Rule[Decision]:
     rules, merge = context.rules, decision.merge
     assert merge is not None
     chosen = decision.children[merge.chosen]
-    assert chosen.evaluation is not None
     if rules.evaluation == "engine":
         merged = replace(merged, evaluation=written_score(decision.score, context.template))
     merge.text = merged.text()
@@ -209,7 +219,7 @@ def _filter(
         return decision.ends("worse_line", reason)
     if rules.mistaken_best == "drop" and chosen.loss >= rules.mistake:
         return decision.ends("mistake", f"its best move {chosen.san} loses {chosen.loss:.2f}")
-    off = abs(chosen.evaluation.backed_up().win_rate - decision.score.win_rate)
+    off = abs(chosen.evaluation.backed_up().win_rate - decision.score.win_rate) if chosen.evaluation else 1.0
     if rules.evaluation == "engine" and off >= rules.evaluation_margin:
         return decision.ends("evaluation_off", f"the children's evaluation is {off:.3f} from the engine's")
     if merge.fork is None:

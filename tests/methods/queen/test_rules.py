@@ -301,6 +301,19 @@ def test_a_chat_mergers_failure_is_a_stored_rejection(world):
     assert (decision.outcome, decision.reason, decision.merge.call_id) == ("rejected_reply", "cut_off", 7)
 
 
+def test_a_users_merger_is_judged_by_the_move_that_it_chose(world):
+    def merging(move):
+        line = tuple(write_line(world.root, world.moves(move), world.color))
+        merger = lambda *_: Explanation("", line[0], line, line, Score(cp=0))  # noqa: E731
+        return world.decide(depth=5, context={"merger": merger}, mistaken_best="drop", filter_margin=1)
+
+    world.worth("c2c4", 0.2)
+    blunder, sound = merging("c2c4"), merging("d2d4")
+    assert (blunder.outcome, blunder.merge.chosen) == ("mistake", 2)
+    assert (sound.outcome, sound.merge.chosen) == ("kept", 1)
+    assert merging("h2h4").outcome == "rejected_reply"
+
+
 def test_missing_evidence_decides_nothing(world):
     assert world.decide(context={"merger": None}, reply=None) is None
 
