@@ -51,7 +51,7 @@ def source_id(kind: str, sha256: str, origin: Path | str) -> int:
 
 class Drawing:
     def __init__(self, this: Round, recipe: QueenRecipe, purpose: Purpose) -> None:
-        self.recipe, self.seed = recipe, derive_seed(this.seed, "draw", purpose)
+        self.recipe, self.purpose, self.seed = recipe, purpose, derive_seed(this.seed, "draw", purpose)
         with reading() as connection:
             self.taken = set(held_out(connection, this.id))
             self.pinned = {identity for _, identity, _ in pinned_components(connection, this.id)}
@@ -91,6 +91,8 @@ class Drawing:
                 last.where,
                 last.reason,
             )
+        if self.purpose == "held_out" and kind != "games":  # Or a short list would leave nothing to train on.
+            del sample.positions[sample.records // 2 :]
         for item in sample.positions:
             if key := self._new_key(board := chess.Board(item.fen)):
                 yield Drawn(board.fen(), key, source, item.record_id, item.where, item.title, item.ply)
@@ -171,7 +173,8 @@ def _store(claim: Claim, purpose: Purpose, count: int, drawn: Iterable[Drawn]) -
         if not (found := count_samples(connection, claim.round_id, purpose)):
             raise InputError(
                 f"The sources have no position left for '{purpose}', once those that are held out or "
-                "excluded are set aside. Give more positions, or lower held_out.positions."
+                f"excluded are set aside. Run `lineal rollback {load_round(claim).experiment} --discard`, "
+                "then give more positions, or lower held_out.positions."
             )
     if found < count:
         log.warning("The sources gave %d of the %d positions wanted for '%s'.", found, count, purpose)
