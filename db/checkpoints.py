@@ -19,7 +19,8 @@ class StoredFile(NamedTuple):
 
 
 def get_checkpoint(connection: Connection, checkpoint_id: int) -> Row[Any]:
-    if found := connection.execute(select(checkpoints).where(checkpoints.c.id == checkpoint_id)).first():
+    query = select(checkpoints).where(checkpoints.c.id == checkpoint_id)
+    if checkpoint_id < 2**63 and (found := connection.execute(query).first()):
         return found
     raise InputError(f"No checkpoint has the id {checkpoint_id}.")
 

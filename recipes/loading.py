@@ -3,6 +3,7 @@
 import codecs
 import copy
 import difflib
+import os
 import tomllib
 import typing
 from collections.abc import Mapping
@@ -28,7 +29,11 @@ def shipped_recipes() -> list[str]:
 
 def load_recipe(name: str | Path, overrides: Mapping[str, Any] | None = None) -> Recipe:
     """`name` is a shipped recipe or a file. `overrides` maps dotted keys to values."""
-    return revise_recipe(_read(_locate(str(name), Path()), ()), overrides, f"The recipe {name}")
+    tree, what = _read(_locate(str(name), Path()), ()), f"The recipe {name}"
+    recipe = revise_recipe(tree, overrides, what)
+    if recipe.method != tree["method"]:
+        raise InputError(f"{what} is for {tree['method']}, and no setting changes that. Give another recipe.")
+    return recipe
 
 
 def revise_recipe(
@@ -45,14 +50,19 @@ def revise_recipe(
         return recipe
     tree = recipe.model_dump(mode="json")
     for key, path in relative.items():
-        assign(tree, key, str(path.expanduser().resolve()))
+        assign(tree, key, str(_expanded(path).resolve()))
     return _validate(schema, tree, what)
+
+
+def _expanded(path: Path) -> Path:
+    """Unlike `Path.expanduser`, leaves a `~name` that is no user's, to be reported as a missing file."""
+    return Path(os.path.expanduser(path))
 
 
 def _locate(name: str, folder: Path) -> Path:
     if name in shipped_recipes():
         return _SHIPPED / f"{name}.toml"
-    if (path := folder / Path(name).expanduser()).is_file():
+    if os.path.isfile(path := folder / _expanded(Path(name))):
         return path.resolve()
     raise InputError(
         f"There is no recipe {name!r}. Give a TOML file, or one of: {', '.join(shipped_recipes())}."
@@ -99,7 +109,7 @@ def _anchored(tree: dict[str, Any], path: Path) -> dict[str, Any]:
         return tree  # Overrides may yet complete it, and what they do not mend is reported then.
     for key, value in paths(recipe):
         if not value.is_absolute():
-            assign(tree, key, str((path.parent / value.expanduser()).resolve()))
+            assign(tree, key, str((path.parent / _expanded(value)).resolve()))
     return tree
 
 

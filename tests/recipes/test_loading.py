@@ -66,3 +66,16 @@ def test_a_pasted_key_is_not_repeated_in_the_error(key):
     with pytest.raises(InputError) as error:
         load_recipe("queen-smoke", {"merger.chat.model": "m", key: "sk-very-secret"})
     assert key in str(error.value) and "very-secret" not in str(error.value)
+
+
+def test_a_setting_cannot_change_the_method():
+    with pytest.raises(InputError, match="is for queen"):
+        load_recipe("queen-smoke", {"method": "depgpo"})
+
+
+def test_a_tilde_that_names_no_user_is_an_ordinary_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = load_recipe("queen-smoke", {"sources.games": ["~games.pgn"]})
+    assert recipe.sources.games == (tmp_path / "~games.pgn",)
+    with pytest.raises(InputError, match="There is no recipe"):
+        load_recipe("~own.toml")
