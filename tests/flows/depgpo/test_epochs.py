@@ -114,12 +114,12 @@ def test_flat_groups_are_redrawn_and_a_plugged_in_rule_sets_the_advantages(warm)
         "algorithm.advantage": f"{PARTS}:last_step_only",
         "algorithm.kl": 0.1,
     }
-    sizes = {"algorithm.redraws": 1, "rollouts.group_size": 2, "rollouts.tasks_per_update": 6}
+    sizes = {"algorithm.redraws": 1, "rollouts.group_size": 2, "rollouts.tasks_per_update": 16}
     run("depgpo-smoke", name="redrawn", overrides=warm | settings | sizes)
     epoch = rounds("redrawn")[1].round_id
     groups = rows("SELECT * FROM groups WHERE round_id = :r", r=epoch)
     assert [group.replaced for group in groups] == [group.flat and group.draw == 0 for group in groups]
-    assert sum(not group.replaced for group in groups) == 6 < len(groups)
+    assert sum(not group.replaced for group in groups) == 16 < len(groups)
     steps = rows(
         f"""SELECT replaced, shown, advantage, cardinality(reply_ids) AS tokens FROM {SAMPLED}
             JOIN steps s ON s.trajectory_id = t.id JOIN step_credits USING (trajectory_id, step)
