@@ -1,5 +1,6 @@
 """The lineage browser: read-only pages on loopback, with no script and nothing from elsewhere."""
 
+import importlib
 import socket
 from importlib.resources import files
 
@@ -15,6 +16,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lineal.methods.errors import InputError, LinealError
+from lineal.recipes.loading import METHODS
 from lineal.web import pages
 from lineal.web.rendering import TEMPLATES, render
 from lineal.workspace.settings import masked
@@ -57,7 +59,7 @@ def _stylesheet(request: Request) -> Response:
 
 
 def _icon(request: Request) -> Response:
-    return Response(str(TEMPLATES.get_template("figures.html").module.logo()), media_type="image/svg+xml")  # type: ignore[attr-defined]
+    return Response(TEMPLATES.get_template("icon.html").render(), media_type="image/svg+xml")
 
 
 def _problem(request: Request, error: Exception) -> Response:
@@ -70,8 +72,11 @@ def _problem(request: Request, error: Exception) -> Response:
 
 def create_app() -> ASGIApp:
     """It shows the workspace that the environment names. Every route answers GET and HEAD only."""
-    for name in TEMPLATES.list_templates(["html"]):  # Compiled now, so that no first view waits for it.
+    # Loaded now, so that no first view waits for them.
+    for name in TEMPLATES.list_templates(["html"]):
         TEMPLATES.get_template(name)
+    for method in METHODS.values():
+        importlib.import_module(method.partition(":")[0])
     routes = [
         Route("/", pages.home),
         Route("/experiments/{name}", pages.experiment),

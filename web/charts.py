@@ -45,7 +45,7 @@ def _step(span: float, most: int) -> float:
 
 def _y_ticks(values: Sequence[float]) -> list[float]:
     low, high = min(0, *values), max(0, *values)
-    step = _step(high - low if high - low > 1e-9 else 1, 4)
+    step = _step(high - low if high - low > 1e-6 else 1, 4)  # Rounding noise is drawn flat.
     first = math.floor(low / step + 1e-9)
     return [place * step for place in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
 

@@ -169,7 +169,7 @@ def trajectory(request: Request) -> Response:
         runs=runs,
         graph=dependency_arcs(evidence, credit),
         colours={command: f"ink{place % COLOURS}" for place, command in enumerate(writers)},
-        weights=chart(weights, {"GRPO": 1}, size=(400, 190)),
+        weights=chart(weights, {"": 1}, size=(400, 190)),
         files=sorted(line_owners(evidence).items(), key=lambda file: file[0] not in checked),
         checked=checked,
         full="full" in request.query_params,
