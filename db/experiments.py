@@ -1,5 +1,6 @@
 """Makes experiments and rounds, and decides what a changed recipe or component means for them."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
@@ -56,10 +57,15 @@ def _moved(changes: Mapping[str, tuple[Any, Any]], recipe: Recipe) -> set[str]:
     return {key for key, (old, _) in changes.items() if key in holders and old}
 
 
+def _still_there(old: str | list[str]) -> bool:
+    return all(map(os.path.exists, [old] if isinstance(old, str) else old))
+
+
 def refuse_fixed_changes(old: Mapping[str, Any], recipe: Recipe) -> None:
     """Once round 0 is done, a change to what only it reads would do nothing."""
     changes = recipe_changes(old, recipe)
-    moved = _moved(changes, recipe)
+    # Later rounds do not hash these files, so one has moved only if it is gone from where it was.
+    moved = {key for key in _moved(changes, recipe) if not _still_there(changes[key][0])}
     if fixed := {k: v for k, v in changes.items() if within(k, ("method", *recipe.FIXED)) and k not in moved}:
         raise InputError(
             f"Round 0 has settled {describe(fixed)}, so this change would have no effect. "

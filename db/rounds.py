@@ -45,7 +45,8 @@ class Round:
 
 _ROUNDS = """
 SELECT r.id, r.experiment_id, e.name, r.parent_id, r.number, r.attempt, r.state, r.seed, r.rules_version,
-       r.recipe, parent.checkpoint_id, r.checkpoint_id, c.label, r.dataset_hash, r.prefect_flow_run_id, r.error
+       r.recipe, parent.checkpoint_id, r.checkpoint_id, c.label, r.dataset_hash, r.prefect_flow_run_id,
+       r.error
 FROM rounds r JOIN experiments e ON e.id = r.experiment_id
 LEFT JOIN rounds parent ON parent.id = r.parent_id LEFT JOIN checkpoints c ON c.id = r.checkpoint_id
 """

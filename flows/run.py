@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lineal.db.experiments import adopt_recipe, check_name, create_experiment, next_number
+from lineal.db.experiments import adopt_recipe, check_name, create_experiment, next_number, open_round
 from lineal.db.locks import check_owner
-from lineal.db.rounds import find_experiment, get_experiment
+from lineal.db.rounds import find_experiment, get_experiment, unfinished_round
 from lineal.flows.method import Component, method_of
 from lineal.lineage.status import ExperimentStatus, experiment_status
 from lineal.methods.errors import InputError, RunError
@@ -121,6 +121,9 @@ def run(
             experiment = get_experiment(connection, name)
             first = next_number(connection, experiment)
             if changes := adopt_recipe(connection, experiment, planned.recipe, planned.overrides):
+                if unfinished_round(connection, experiment.id):  # A new path may hold other content.
+                    pinned = method_of(planned.recipe).components(planned.recipe, first)
+                    open_round(connection, experiment, planned.recipe, pinned)
                 log.info("The recipe has changed, and that is recorded: %s", describe(changes))
         if first > planned.last_round:
             log.info(

@@ -22,9 +22,12 @@ def load_component(name: str, role: str, built_in: Mapping[str, Any]) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"The {role} {name!r} cannot be loaded: {error}.") from None
+    if not callable(found):
+        raise InputError(f"The {role} {name!r} is a {type(found).__name__}, not a function or a class.")
+    return found
 
 
 def component_identity(name: str, role: str) -> str:

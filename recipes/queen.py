@@ -95,7 +95,7 @@ class ExpertSettings(Settings):
     """Moves that the engine scores in each."""
     nodes: int = Field(300, ge=1, le=10**9)
     """Nodes for each of them."""
-    train: TrainSettings = TrainSettings(steps=600, rate=5e-3)
+    train: TrainSettings = TrainSettings(epochs=3, rate=5e-3)
 
 
 class CurriculumSettings(Settings):

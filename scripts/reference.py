@@ -32,8 +32,7 @@ error.
 keys stay with the experiment. `lineal run RECIPE --dry-run` prints the resolved recipe.
 
 A changed key is recorded between rounds. It is refused while a round is unfinished, unless it changes no
-result, and after round 0 if only round 0 reads it. A section that is given in part takes its other keys
-from the last part of this page, not from the default shown for the section.
+result, and after round 0 if only round 0 reads it.
 """
 
 COLUMNS = """

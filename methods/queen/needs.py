@@ -1,7 +1,7 @@
 """How rules ask for evidence, and the loop that gathers their needs into batches.
 
 A rule is a generator: it yields the evidence that it still needs, is sent the answers, and returns its
-decision. A live run answers from the engine and the models, a replay from stored rows: both run the same rule.
+decision. A live run answers from the engine and the models, a replay from stored rows: both run one rule.
 """
 
 from collections.abc import Callable, Generator, Mapping, Sequence

@@ -79,3 +79,13 @@ def test_a_tilde_that_names_no_user_is_an_ordinary_path(tmp_path, monkeypatch):
     assert recipe.sources.games == (tmp_path / "~games.pgn",)
     with pytest.raises(InputError, match="There is no recipe"):
         load_recipe("~own.toml")
+
+
+def test_one_key_of_a_section_leaves_the_sections_other_defaults():
+    train = revise_recipe({"method": "queen"}, {"seeding.train.snapshot_every": 100}).seeding.train
+    assert (train.snapshot_every, train.rate, train.epochs, train.batch) == (100, 1e-5, 4, 16)
+
+
+def test_a_part_that_cannot_be_called_is_refused():
+    with pytest.raises(InputError, match="not a function"):
+        load_recipe("queen-smoke", {"merger.kind": "math:pi"}).context()
