@@ -41,6 +41,7 @@ def row_counts(name):
         return {
             table.name: connection.scalar(select(func.count()).select_from(table).where(own))
             for table, own in reached.items()
+            if table.name != "shards"  # Their key allows no duplicate, and cached work needs fewer.
         }
 
 

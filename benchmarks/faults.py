@@ -7,6 +7,7 @@ that held. It needs Linux, and works in a temporary workspace of its own.
 
 import argparse
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -20,12 +21,11 @@ from itertools import count, pairwise
 from pathlib import Path
 
 import psutil
-from sqlalchemy import exc, text
 
 from benchmarks.fault_audit import audit
-from lineal.methods.errors import Outage
+from benchmarks.fault_runs import Run, alive, family, prepare_forks
 from lineal.workspace.daemons import Daemon
-from lineal.workspace.database import reading, reopen_database
+from lineal.workspace.database import reopen_database
 from lineal.workspace.postgres import stop_postgres
 from lineal.workspace.services import down, start_mlflow_pages
 from lineal.workspace.settings import current_workspace
@@ -36,6 +36,13 @@ RECIPES = {
         "queen-smoke",
         "rounds=2",
         "round.shard=16",
+        "round.roots=48",
+        "held_out.positions=16",
+        "expert.positions=32",
+        "curriculum.positions=32",
+        "seeding.positions=64",
+        "seeding.train.steps=120",
+        "seeding.train.batch=8",
         "seeding.train.snapshot_every=40",
         "train.snapshot_every=5",
     ),
@@ -43,22 +50,6 @@ RECIPES = {
 }
 OUTAGES = ("store full", "postgres stopped", "prefect killed", "postgres killed", "mlflow killed")
 PROMPT_SECONDS = 30
-PATIENCE_SECONDS = 600
-
-# `stored` grows with every shard, snapshot, update and checkpoint, so it measures progress on any machine.
-_STATE = """
-WITH own AS (SELECT r.* FROM rounds r JOIN experiments e ON e.id = r.experiment_id WHERE e.name = :name),
-runs AS (SELECT t.*, c.id AS made FROM training_runs t JOIN own ON own.id = t.round_id
-         LEFT JOIN checkpoints c ON c.training_run_id = t.id)
-SELECT (SELECT count(*) FROM shards JOIN own ON own.id = round_id) + (SELECT count(made) FROM runs)
-       + (SELECT count(*) FROM training_metrics JOIN runs ON runs.id = training_run_id) AS stored,
-       (SELECT holder FROM experiments WHERE name = :name),
-       (SELECT max(number) FROM own WHERE state = 'running') AS round,
-       (SELECT max(snapshot_step) FROM runs) AS snapshot,
-       coalesce((SELECT 'in training run ' || max(name) FROM runs WHERE made IS NULL),
-                (SELECT 'after a shard of ' || stage FROM shards JOIN own ON own.id = round_id
-                 ORDER BY done_at DESC LIMIT 1)) AS doing
-"""
 
 
 @dataclass(frozen=True, order=True)
@@ -77,65 +68,9 @@ class Outcome:
     resumed_from_step: int = 0
 
 
-def _alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
-def _family(process):
-    return [process, *process.children(recursive=True)] if process else []
-
-
-class Run:
-    """One `lineal run`, in a process of its own."""
-
-    def __init__(self, recipe, name, scratch, **variables):
-        settings = [part for one in (*recipe[1:], "retention.free_gigabytes=0") for part in ("--set", one)]
-        command = [sys.executable, "-m", "lineal.cli.main", "run", recipe[0], "--name", name, *settings]
-        self.name, self.log, self.started = name, Path(scratch, f"{name}.log"), time.monotonic()
-        with self.log.open("w") as log:
-            environment = {**os.environ, "TMPDIR": str(scratch), **variables}
-            self.process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=log, env=environment)
-
-    def states(self):
-        """The experiment's state, again and again, for as long as this process holds it."""
-        while self.process.poll() is None:
-            if time.monotonic() - self.started > PATIENCE_SECONDS:
-                self.process.kill()
-            with suppress(Outage, exc.DBAPIError):  # The run may have yet to start Postgres again.
-                with reading() as connection:
-                    state = connection.execute(text(_STATE), {"name": self.name}).one()
-                if f"pid {self.process.pid}," in (state.holder or ""):
-                    yield state
-            time.sleep(0.04)
-
-    def reach(self, moment):
-        """Waits also until this process has stored something, so is past its imports. None if it ends."""
-        inherited = due = None
-        for state in self.states():
-            inherited = state.stored if inherited is None else inherited
-            if due is None and state.stored > inherited and state.stored >= moment.stored:
-                due = time.monotonic() + moment.seconds
-            if due is not None and time.monotonic() >= due and state.round is not None:
-                return state
-        return None
-
-    def helpers(self):
-        """The processes that it has started, servers aside."""
-        servers = [Daemon(current_workspace(), name).process() for name in ("postgres", "prefect")]
-        return set(self.process.children(recursive=True)) - {p for one in servers for p in _family(one)}
-
-    def finish(self):
-        """Its exit status, and what it said."""
-        for _ in self.states():
-            time.sleep(0.1)
-        return self.process.wait(), self.log.read_text()
-
-
-def undisturbed(recipe, name, scratch):
+def undisturbed(recipe, name, scratch, fresh):
     """Runs it through, and returns each stretch between two commits as a moment at that stretch's end."""
-    run, seen = Run(recipe, name, scratch), {}
+    run, seen = Run(recipe, name, scratch, fresh), {}
     for state in run.states():
         seen.setdefault(state.stored, (time.monotonic(), state.round == 0 and bool(state.snapshot)))
     status, said = run.finish()
@@ -146,9 +81,9 @@ def undisturbed(recipe, name, scratch):
 
 
 def choose(stretches, number, seed):
-    """The first is within long training, just after a snapshot."""
+    """One is always within long training, just after its first snapshot."""
     chance = random.Random(seed)
-    first = chance.choice([one for one in stretches if one.snapshot])
+    first = next(one for one in stretches if one.snapshot)
     others = [one for one in stretches if one is not first]
     more = chance.sample(others * (1 + number // len(others)), number - 1)
     spread = [Moment(one.stored, chance.uniform(0, one.seconds), one.snapshot) for one in more]
@@ -159,7 +94,7 @@ def choose(stretches, number, seed):
 def inflicted(fault, run):
     workspace, ballast = current_workspace(), Path(Store().root, "ballast")
     if fault == "run killed":
-        run.process.send_signal(signal.SIGKILL)
+        run.process.kill()
     elif fault == "postgres stopped":
         stop_postgres(workspace)
     elif fault == "store full":
@@ -168,7 +103,7 @@ def inflicted(fault, run):
             while True:
                 file.write(bytes(1 << 20))
     else:
-        for process in _family(Daemon(workspace, fault.split()[0]).process()):
+        for process in family(Daemon(workspace, fault.split()[0]).process()):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
     yield
@@ -192,8 +127,8 @@ def strike(run, fault):
         wrong.append(f"its message names another cause: {errors[0]}")
     if fault.startswith(("postgres", "prefect")) and seconds > PROMPT_SECONDS:
         wrong.append(f"it took {seconds:.0f} s to end")
-    psutil.wait_procs([one for one in helpers if _alive(one)], timeout=5)
-    for orphan in filter(_alive, helpers):
+    psutil.wait_procs([one for one in helpers if alive(one)], timeout=5)
+    for orphan in filter(alive, helpers):
         wrong.append(f"it left the process {orphan.name()}")
         orphan.kill()
     return seconds, wrong
@@ -205,7 +140,7 @@ def disturb(recipe, reference, label, plan, scratch, outcome):
         if not plan:
             return
         hits, problems, run = 0, [], None
-        while run is None or run.process.returncode:
+        while run is None or run.process.exitcode:
             shared = {}
             if plan and plan[0][0] == "mlflow killed":  # The embedded mirror has no server to lose.
                 reopen_database()
@@ -224,17 +159,18 @@ def disturb(recipe, reference, label, plan, scratch, outcome):
             elif (ended := run.finish())[0] or not hits:
                 raise SystemExit(f"{name} failed, or ended before any fault could land:\n{ended[1]}")
             outcome.resumed_from_step += run.log.read_text().count(" from step ")
-            if state and not run.process.returncode:  # It outlived the fault; the same command catches up.
+            if state and not run.process.exitcode:  # It outlived the fault; the same command catches up.
                 Run(recipe, name, scratch).finish()
         problems += audit(name, reference)
         outcome.problems += problems
         outcome.survived += 0 if problems else hits
 
 
-def inject(name, recipe, kills, outages, seed, scratch):
-    """Runs one method's faults in the current workspace."""
+def inject(name, recipe, kills, outages, seed, scratch, fresh=True):
+    """Runs one method's faults in the current workspace. `fresh` gives the baseline its own interpreter."""
+    prepare_forks()
     reopen_database()
-    outcome, stretches = Outcome(), undisturbed(recipe, name, scratch)
+    outcome, stretches = Outcome(), undisturbed(recipe, name, scratch, fresh)
     if kills:
         plan = [("run killed", moment) for moment in choose(stretches, kills, seed)]
         disturb(recipe, name, "killed", plan, scratch, outcome)
@@ -280,7 +216,7 @@ def main():
             ]
         finally:
             down()
-            for child in psutil.Process().children():  # A run that an interruption has left.
+            for child in multiprocessing.active_children():  # A run that an interruption has left.
                 child.kill()
     faults = [fault for one in outcomes for fault in one.faults]
     problems = [problem for one in outcomes for problem in one.problems]

@@ -1,5 +1,6 @@
 """Lineal's flows as Prefect deployments. They name modules, so a worker needs the package and no checkout."""
 
+import logging
 import os
 from contextlib import suppress
 from typing import Any
@@ -9,10 +10,17 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCre
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists
+from prefect.runtime import deployment
 
 from lineal.flows.run import run
 from lineal.flows.session import prefect_session
 from lineal.workspace.services import WORK_POOL
+
+
+def log_progress() -> None:
+    """Under a worker no command line has asked for Lineal's notes, which belong in the flow run's log."""
+    if deployment.id:
+        logging.getLogger("lineal").setLevel(logging.INFO)
 
 
 @flow(name="lineal-run", persist_result=False)
@@ -24,6 +32,7 @@ def run_experiment(
     overrides: dict[str, Any] | None = None,
 ) -> None:
     """Creates or continues an experiment, as `lineal run` does."""
+    log_progress()
     run(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
 
 

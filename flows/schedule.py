@@ -23,7 +23,7 @@ from lineal.db.locks import Busy, Writer, check_owner, writing
 from lineal.db.rounds import get_experiment, record_event
 from lineal.db.tables import experiments
 from lineal.db.ticks import fruitless_ticks, last_tick, ticked_since
-from lineal.flows.deployments import register, run_experiment
+from lineal.flows.deployments import log_progress, register, run_experiment
 from lineal.flows.rounds import advance, holding
 from lineal.flows.session import prefect_session
 from lineal.methods.errors import InputError
@@ -126,6 +126,7 @@ def tick(experiment: str) -> State[Any]:
     """Adds one round to the experiment's current head, unless something else holds it."""
     context = FlowRunContext.get()
     assert context and context.flow_run
+    log_progress()
     with ExitStack() as stack:
         try:
             writer = stack.enter_context(holding(experiment, "a scheduled tick"))

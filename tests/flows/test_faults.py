@@ -31,7 +31,7 @@ SHORT = {
 
 @pytest.mark.parametrize("method", SHORT)
 def test_a_run_killed_in_training_resumes_and_ends_as_an_undisturbed_one(method, tmp_path):
-    outcome = inject(f"faults-{method}", SHORT[method], 1, (), 0, tmp_path)
+    outcome = inject(f"faults-{method}", SHORT[method], 1, (), 0, tmp_path, fresh=False)
     assert outcome.problems == [] and outcome.survived == outcome.resumed_from_step == 1
     counts = row_counts(f"faults-{method}")
     assert counts["children" if method == "queen" else "steps"] > 0

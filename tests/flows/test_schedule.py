@@ -124,7 +124,7 @@ def test_up_serves_the_pages(toy, pages):
     assert head["model_version"]["run_id"] == mlflow_client().get_model_version_by_alias(**asked).run_id
 
 
-def test_a_cron_tick_on_a_worker_makes_a_round(toy, pages, events, lineal):
+def test_a_cron_tick_on_a_worker_makes_a_round(toy, pages, events, lineal, workspace):
     lineal("schedule", toy.name, "--cron", f"* * * * * {int(time.time() + 9) % 60}")
     wait_for(lambda: events()[-1][0] == "schedule_paused" or paused(toy))
     made = experiment_status(toy.name).rounds[-1]
@@ -132,6 +132,7 @@ def test_a_cron_tick_on_a_worker_makes_a_round(toy, pages, events, lineal):
     with prefect_session(), get_client(sync_client=True) as client:
         parent = client.read_task_run(client.read_flow_run(made.prefect_flow_run_id).parent_task_run_id)
         assert client.read_flow_run(parent.flow_run_id).auto_scheduled
+    assert f"Starting {toy.name} round 1" in Daemon(workspace, "worker").log.read_text()
 
 
 def test_prefect_deploys_and_runs_the_flows(toy, pages, lineal):
