@@ -56,9 +56,12 @@ class Recorder:
 
     def record(self, command: Command, shell: int) -> None:
         """Call when a command has ended, before the next begins."""
-        activity, running = self._tracer.take(), self._tracer.running()
+        activity = self._tracer.take()
         if self._tracer.gap:
             return
+        if running := self._tracer.running():
+            alive = self._processes.pids()
+            running = [tracee for tracee in running if tracee.pid in alive]
         self._record_reads(activity, command)
         self._record_changes(activity, command.index, [shell, *(tracee.pid for tracee in running)])
         self._ports.update(port for port in activity.ports if port.command >= 0)

@@ -67,7 +67,7 @@ class Tracer:
         return activity
 
     def running(self) -> list[Tracee]:
-        """The live processes that commands started."""
+        """Processes that commands started, with no end in the trace. Of signals, only SIGKILL shows one."""
         return list(dict.fromkeys(tracee for tracee in self._tracees.values() if tracee.owner >= 0))
 
     def adopt_shell(self, pid: int, directory: bytes) -> None:
@@ -95,7 +95,8 @@ class Tracer:
         elif tracee is None:  # A child can run before its parent's fork returns.
             self._waiting[call.pid].append(call)
         elif call.name == syscalls.EXIT:
-            self._tracees.pop(call.pid).ended_cleanly = call.succeeded
+            del self._tracees[call.pid]  # It may be just one thread.
+            tracee.ended_cleanly = call.succeeded and tracee not in self._tracees.values()
         elif call.name in syscalls.FORKS:
             self._fork(call, tracee)
         elif tracee.owner != NOBODY:

@@ -91,6 +91,19 @@ def test_what_a_server_reads_for_the_verifier_is_checked_and_its_log_is_not_trac
     assert assign_credit(evidence, CreditSettings(rules="extended")).step_credits == (1, 1, 1, 0, 0)
 
 
+def test_a_process_that_a_signal_ended_was_not_left_running(tmp_path):
+    steps = ["yes /data/x7/in.csv | head -n 1", "timeout 0.05 sleep 5", "cp /data/x7/in.csv out.txt"]
+    credit = assign_credit(play(tmp_path, steps)[1].evidence)
+    assert [(one.kind, one.credit) for one in credit.commands] == [("read", 0.5), ("read", 0), ("write", 1)]
+
+
+def test_the_log_of_a_threaded_server_stays_untracked_once_it_is_killed(tmp_path):
+    program = "import threading, time; threading.Thread(target=print, args=['up']).start(); time.sleep(99)"
+    one_thread = "until grep -q up log && grep -q 'Threads:.1$' /proc/$!/status; do sleep 0.05; done"
+    steps = [f'python3 -u -c "{program}" > log 2>&1 &', one_thread, "kill $!; wait"]
+    assert play(tmp_path, steps)[1].evidence.versions == ()
+
+
 def test_a_port_that_the_kernel_chose_is_seen(tmp_path):
     steps = [SERVER, "python3 server.py 0 > log &", "until grep port log; do sleep 0.05; done"]
     results, verdict = play(tmp_path, steps)
