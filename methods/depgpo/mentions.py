@@ -18,6 +18,8 @@ SHOWN_PORT = re.compile(
     re.IGNORECASE,
 )
 LONGEST_PATH = 4096
+WELL_KNOWN = (b"/dev/", b"/bin/", b"/usr/bin/")
+"""Paths here count only when printed whole: a "null" in JSON or a "bash:" in an error reveals none."""
 
 
 def words(text: bytes) -> set[bytes]:
@@ -57,7 +59,8 @@ def reuses(evidence: Evidence) -> Iterator[tuple[int, int, bytes]]:
     for command in evidence.commands:
         for word, path in sorted(named_paths(command)):
             if word not in given and (word.startswith(b"/") or path in touched[command.index]):
-                printers = [paths[name] for name in {word, *_endings(path)} - given if name in paths]
+                names = {word, path} if path.startswith(WELL_KNOWN) else {word, *_endings(path)}
+                printers = [paths[name] for name in names - given if name in paths]
                 if printers:
                     yield max(printers), command.index, path
         for number in sorted(set(NUMBER.findall(command.text.encode(errors="replace"))) - given):
