@@ -55,7 +55,7 @@ def trace(
         raise InputError(f"{task.name} has no solution script. Give --steps FILE.")
     steps = read_steps(steps_file) if steps_file else split_steps(task.solution or "")
     counts = _token_counts(tokens, len(steps))
-    results, verdict = run_steps(task, steps, sandbox_settings, sandbox_cache())
+    results, verdict = run_steps(task, steps, sandbox_settings, sandbox_cache(), with_solution=solution)
     credit = assign_credit(verdict.evidence, credit_settings)
     shown = (verdict.evidence, credit, step_weights(credit.factors, counts), verdict.reward, verdict.error)
     if as_json:

@@ -10,10 +10,15 @@ from lineal.methods.depgpo.settings import SandboxSettings
 
 
 def run_steps(
-    task: Task, steps: Sequence[str], settings: SandboxSettings, cache_dir: Path, traced: bool = True
+    task: Task,
+    steps: Sequence[str],
+    settings: SandboxSettings,
+    cache_dir: Path,
+    traced: bool = True,
+    with_solution: bool = False,
 ) -> tuple[list[StepResult], Verdict]:
     """One episode, with every step's result and the verdict."""
-    with Episode(task, settings, cache_dir, traced=traced) as episode:
+    with Episode(task, settings, cache_dir, traced=traced, with_solution=with_solution) as episode:
         return [episode.step(step) for step in steps], episode.verify()
 
 

@@ -123,6 +123,12 @@ def test_the_solution_runs_one_statement_a_step(run, tmp_path):
     assert [command["step"] for command in report["commands"]] == [0, 0, 1]
 
 
+def test_the_solution_finds_the_files_beside_it(run, tmp_path):
+    files = {"solution/solve.sh": "cp /solution/answer out.txt\n", "solution/answer": "a\n"}
+    write_task(tmp_path / "task", files=files)
+    assert json.loads(run("trace", str(tmp_path / "task"), "--solution", "--json").stdout)["reward"] == 1
+
+
 @pytest.mark.parametrize(
     ("more", "message"),
     [
