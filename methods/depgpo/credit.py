@@ -5,7 +5,9 @@ docs/credit.md states the rules, and marks those that settle what the paper leav
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import repeat
 from typing import Literal, NamedTuple
 
@@ -81,8 +83,13 @@ def assign_credit(evidence: Evidence, settings: CreditSettings | None = None) ->
     graph = dependency_graph(len(evidence.commands), edges)
     relevant = {index: write.credit for index, write in writes.items() if write.credit}
     readers = [command.index for command in evidence.commands if command.index not in writes]
+
+    @cache  # Many reads lie equally far from one write.
+    def contribution(write: int, distance: int) -> Contribution:
+        return Contribution(write, distance, settings.beta**distance * relevant[write])
+
     reads = {
-        index: _read_credit(index, reached if settings.read_credit else {}, relevant, settings.beta)
+        index: _read_credit(index, reached if settings.read_credit else {}, relevant, contribution)
         for index, reached in zip(readers, distances(graph, readers), strict=True)
     }
     commands = tuple(writes.get(command.index) or reads[command.index] for command in evidence.commands)
@@ -169,14 +176,14 @@ def _lines_in_checked_files(evidence: Evidence, history: History, extended: bool
 def _written_lines(
     history: History, command: int, reaching: dict[int, int | None]
 ) -> tuple[WrittenLine, ...]:
-    lines = []
+    lines: list[WrittenLine] = []
     for _, path, ids, places, texts, marker in history.changes.get(command, ()):
         if marker:
             lines.append(WrittenLine(path, None, b"", marker, ids[0] in reaching, reaching.get(ids[0])))
         else:
             numbers, reaches = [place + 1 for place in places], map(reaching.__contains__, ids)
             columns = zip(repeat(path), numbers, texts, repeat(None), reaches, map(reaching.get, ids))
-            lines += map(WrittenLine._make, columns)
+            lines += map(partial(tuple.__new__, WrittenLine), columns)  # As `_make`, at half the cost.
     return tuple(lines)
 
 
@@ -191,10 +198,11 @@ def _relay(history: History, command: int, reaching: dict[int, int | None], exte
 
 
 def _read_credit(
-    command: int, reached: dict[int, int], relevant: dict[int, float], beta: float
+    command: int,
+    reached: dict[int, int],
+    relevant: dict[int, float],
+    contribution: Callable[[int, int], Contribution],
 ) -> CommandCredit:
-    parts = tuple(
-        Contribution(write, reached[write], beta ** reached[write] * relevant[write])
-        for write in sorted(reached.keys() & relevant.keys())
-    )
+    writes = sorted(reached.keys() & relevant.keys())
+    parts = tuple(map(contribution, writes, map(reached.__getitem__, writes)))
     return CommandCredit(command, "read", math.fsum(part.credit for part in parts), contributions=parts)

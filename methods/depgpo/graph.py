@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Literal
 
 import networkx as nx
@@ -52,7 +52,7 @@ def distances(graph: "nx.DiGraph[int]", sources: list[int]) -> Iterator[dict[int
         frontier, distance = successors[source], 1
         while frontier:
             found.update(dict.fromkeys(frontier, distance))
-            frontier = set(chain.from_iterable(map(successors.__getitem__, frontier))).difference(found)
+            frontier = set[int]().union(*map(successors.__getitem__, frontier)).difference(found)
             distance += 1
         yield found
 

@@ -19,8 +19,8 @@ class Change(NamedTuple):
     command: int
     path: bytes
     ids: range
-    places: list[int]
-    texts: list[bytes]
+    places: tuple[int, ...]
+    texts: tuple[bytes, ...]
     marker: Marker | None = None
 
 
@@ -36,11 +36,11 @@ class File:
 
 
 class Reading(NamedTuple):
-    """The lines and markers that a command read in one file."""
+    """The lines and markers that a command read in one file. The garbage collector skips such tuples."""
 
     path: bytes
-    ids: list[int]
-    writers: set[int]
+    ids: tuple[int, ...]
+    writers: tuple[int, ...]
 
 
 class History:
@@ -67,7 +67,7 @@ class History:
             self._replay(reads, sorted(versions, key=lambda version: version.path))
 
     def _reading(self, path: bytes, ids: list[int]) -> Reading:
-        return Reading(path, ids, set(map(self.owners.__getitem__, ids)))
+        return Reading(path, tuple(ids), tuple(set(map(self.owners.__getitem__, ids))))
 
     def _look_around(self, command: int, paths: set[bytes]) -> None:
         for path in sorted({parent for touched in paths for parent in with_parents(touched)}):
@@ -112,7 +112,7 @@ class History:
             new.markers[ids[0]] = (marker, frozenset(old.texts[place] for place in removed))
         if ids:
             self.changes[version.command].append(
-                Change(version.command, version.path, ids, places, written, marker)
+                Change(version.command, version.path, ids, tuple(places), tuple(written), marker)
             )
 
     @staticmethod
