@@ -20,14 +20,17 @@ def _z(confidence: float) -> float:
 
 
 def mean_estimate(values: Sequence[float], confidence: float = 0.95) -> Estimate:
-    """Wilson's interval where all values are 0 or 1, and otherwise Student's."""
+    """Wilson's interval where all values are 0 or 1; else Student's, kept within 0 and 1 for shares."""
     count, mean = len(values), statistics.fmean(values)
     if all(value in (0, 1) for value in values):
         z = _z(confidence)
         centre = (mean + z * z / (2 * count)) / (1 + z * z / count)
         half = z * math.sqrt(mean * (1 - mean) / count + z * z / (4 * count**2)) / (1 + z * z / count)
         return Estimate(mean, max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half)), count)
-    return _student(values, confidence)
+    found = _student(values, confidence)
+    if found.low is None or found.high is None or not 0 <= min(values) <= max(values) <= 1:
+        return found
+    return Estimate(mean, max(0.0, found.low), min(1.0, found.high), count)
 
 
 def _student(values: Sequence[float], confidence: float) -> Estimate:

@@ -4,7 +4,6 @@ on."""
 import logging
 import statistics
 from collections import defaultdict
-from dataclasses import replace
 
 from lineal.db.bulk import copy_missing
 from lineal.db.depgpo.rounds import Draw, count_errors, held_out_rewards, usable_tasks
@@ -13,7 +12,6 @@ from lineal.db.locks import Claim
 from lineal.db.metrics import record_measurements, record_metrics
 from lineal.methods.depgpo.groups import Split
 from lineal.methods.hashing import content_hash
-from lineal.methods.statistics import Estimate, mean_estimate
 from lineal.tasks.depgpo.sampling import groups_per_shard
 from lineal.tasks.depgpo.task_sets import recipe_of
 from lineal.tasks.rounds import commit, round_task
@@ -31,13 +29,6 @@ def plan_evaluation(claim: Claim, checkpoint_id: int, draw: Draw) -> tuple[int, 
             connection, groups, ("round_id", *Draw._fields, "slot", "task_id", "checkpoint_id"), rows
         )
     return -(-len(pool) // groups_per_shard(recipe_of(claim), draw.split)), len(pool)
-
-
-def _as_share(estimate: Estimate) -> Estimate:
-    """Student's interval over a few tasks can reach far outside 0 to 1."""
-    if estimate.low is None or estimate.high is None:
-        return estimate
-    return replace(estimate, low=max(0.0, estimate.low), high=min(1.0, estimate.high))
 
 
 @round_task
@@ -58,8 +49,7 @@ def record_pass_rate(claim: Claim, split: Split) -> None:
         )
         rates = {task: statistics.fmean(passed) for task, passed in sorted(by_task.items())}
         record_measurements(connection, claim.round_id, suite, {f"{prefix}pass_at_1": rates})
-        figures: dict[str, float | Estimate] = {
-            f"{prefix}pass_at_1": _as_share(mean_estimate(list(rates.values()))),
+        figures: dict[str, float] = {
             f"{split}_errors": count_errors(connection, claim.round_id, split),
         }
         if len(by_run) > 1:

@@ -22,3 +22,7 @@ def test_a_paired_interval_covers_the_true_difference_about_95_times_in_100():
 def test_only_shared_items_are_paired():
     assert paired_difference({"a": 0, "b": 1}, {"b": 3, "c": 9}).value == 2
     assert paired_difference({"a": 0}, {"b": 1}) is None
+
+
+def test_the_interval_of_a_share_stays_within_its_range():
+    assert (mean_estimate([0.25, 0.75]).low, mean_estimate([0.25, 0.75]).high) == (0, 1)
