@@ -98,11 +98,13 @@ def create_app() -> ASGIApp:
 def listen(port: int = 0) -> socket.socket:
     """A socket on loopback. Port 0 takes any that is free."""
     try:
-        return socket.create_server((LOOPBACK, port))
+        listening = socket.create_server((LOOPBACK, port))
     except OSError as error:
         raise InputError(
             f"Port {port} cannot be used: {error.strerror}. Choose another with --port."
         ) from None
+    listening.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Or a page's body waits 40 ms.
+    return listening
 
 
 def server() -> uvicorn.Server:

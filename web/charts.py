@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 NARROW, WIDE = (280, 170), (570, 190)
-_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 10, 12, 24
+_LEFT, _RIGHT, _TOP, _BOTTOM = 44, 10, 16, 24
 
 
 class Point(NamedTuple):

@@ -1,0 +1,71 @@
+"""The pages of the session's experiments, and of a copy of them in which every free text is hostile."""
+
+import shutil
+import threading
+
+import httpx
+import psycopg
+import pytest
+from playwright.sync_api import sync_playwright
+
+from lineal.web.app import listen, server
+from lineal.workspace.database import database, database_url
+from lineal.workspace.dumps import dump_database, run_client
+from lineal.workspace.postgres import embedded_url
+from tests.web.hostile import plant
+
+
+@pytest.fixture(scope="session")
+def site(workspace):
+    with listen() as listening:
+        running = server()
+        thread = threading.Thread(target=running.run, args=([listening],))
+        thread.start()
+        yield "http://{}:{}".format(*listening.getsockname())
+        running.should_exit = True
+        thread.join()
+
+
+@pytest.fixture
+def client(site):
+    with httpx.Client(base_url=site, trust_env=False, timeout=60) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Playwright holds an event loop in this thread while it runs, so it must not outlive its module."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
+
+
+@pytest.fixture
+def page(queen, depgpo, site, chromium):
+    """A request elsewhere fails its test. So does a console error, such as a breach of the policy."""
+    opened, faults = chromium.new_page(base_url=site), []
+    opened.on("console", lambda message: message.type == "error" and faults.append(message.text))
+    opened.on("request", lambda request: request.url.startswith(site) or faults.append(request.url))
+    yield opened
+    opened.close()
+    assert not faults
+
+
+@pytest.fixture(scope="session")
+def hostile_url(workspace, queen, depgpo, tmp_path_factory):
+    dump, url = tmp_path_factory.mktemp("hostile") / "lineal.dump", database_url(workspace)
+    dump_database(workspace, url, dump)
+    with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("CREATE DATABASE hostile")
+    run_client(workspace, "pg_restore", url.set(database="hostile"), "--single-transaction", str(dump))
+    with psycopg.connect(embedded_url(workspace, "hostile")) as connection:
+        plant(connection, queen)
+    return embedded_url(workspace, "hostile")
+
+
+@pytest.fixture
+def hostile(hostile_url, monkeypatch):
+    """Points the pages and the command line at the hostile copy."""
+    monkeypatch.setenv("LINEAL_DATABASE_URL", hostile_url)
