@@ -25,10 +25,11 @@ NODE = {"num_cpus": 1, "object_store_memory": 2**27}
 
 
 @pytest.fixture(scope="module", autouse=True)
-def token():
-    """Or Ray would make one in the home folder."""
+def ray_variables():
+    """Or Ray would put a token in the home folder, and its workers would starve on a busy machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        patch.setenv("RAY_worker_niceness", "0")
         yield
 
 
