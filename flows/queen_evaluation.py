@@ -4,6 +4,7 @@ It takes no lock and moves no head. Answers, searches, the judge's calls and gam
 it goes on where it stopped, and a second run only reads.
 """
 
+import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -82,7 +83,7 @@ def _checked_files(files: Mapping[str, Sequence[str | Path]]) -> dict[str, list[
     paths: dict[str, list[Path]] = {}
     for kind in FILE_KINDS:
         for given in files.get(kind, ()):
-            check_file(path := Path(given).expanduser(), kind)
+            check_file(path := Path(os.path.expanduser(given)), kind)
             paths.setdefault(kind, []).append(path)
     return paths
 
@@ -145,6 +146,9 @@ def evaluate(
     if idle := [key for key in flatten(overrides or {}) if not within(key, READ_KEYS)]:
         raise InputError(f"{idle[0]} has no effect on an evaluation, which reads {', '.join(READ_KEYS)}.")
     parts, this = _checked_parts(only, checkpoint, pgn), _round_of(checkpoint)
+    inputs = (*paths.get("games", ()), *checkpoint.recipe.sources.games)
+    if pgn and os.path.realpath(pgn) in map(os.path.realpath, inputs):
+        raise InputError(f"{pgn} is a source of positions, and --pgn would replace it. Name another file.")
     report = Evaluation(checkpoint.name, this.id, checkpoint.recipe.held_out.nodes)
     decodings = (False, True) if legal else (False,)
 

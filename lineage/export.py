@@ -146,7 +146,7 @@ def export(
     if number is not None and "@" in reference:
         raise InputError(f"{reference} names a round already, so leave out --round.")
     kind = _format(Path(path), format)
-    target = Path(os.path.realpath(Path(path).expanduser()))
+    target = Path(os.path.realpath(os.path.expanduser(path)))
     with reading() as connection:
         checkpoint = resolve_checkpoint(connection, reference if number is None else f"{reference}@{number}")
         stored = get_round(connection, checkpoint.round_id)

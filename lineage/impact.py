@@ -1,5 +1,6 @@
 """Follows a source, record or phrase to the data that it gave, and the checkpoints that inherit it."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class LeakCheck:
 
 def source_hashes(connection: Connection, given: str) -> list[str]:
     """A source goes by its content, if it is a file at hand, and by its stored path, name or hash."""
-    path, known = Path(given).expanduser(), connection.execute(select(sources_table)).all()
+    path, known = Path(os.path.expanduser(given)), connection.execute(select(sources_table)).all()
     try:
         content, place = file_hash(path) if path.is_file() else None, str(path.resolve())
     except (OSError, ValueError):

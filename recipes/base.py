@@ -26,7 +26,8 @@ class RunnerSettings(Settings):
     def check_installed(self) -> None:
         if self.kind == "ray" and not (find_spec("ray") and find_spec("prefect_ray")):
             raise InputError(
-                'runner.kind = "ray" needs the ray extra. Install it with `pip install "lineal[ray]"`, '
+                'runner.kind = "ray" needs the ray extra. Install it with `scripts/setup ray`, '
+                "or as lineal[ray] from the wheel or repository that you installed, "
                 "or set runner.kind=local."
             )
 

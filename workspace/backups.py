@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -83,7 +84,7 @@ def _copy_out(blobs: Collection[str], folder: Path) -> None:
 
 def backup(target: Path | str, *, database_only: bool = False) -> Backup:
     """Runs may go on meanwhile. Snapshots of unfinished training, schedules and MLflow are left out."""
-    workspace, target = current_workspace(), Path(target).expanduser().resolve()
+    workspace, target = current_workspace(), Path(os.path.expanduser(target)).resolve()
     if not has_database():
         raise InputError(f"There is no workspace in {workspace.home} to back up. Check LINEAL_HOME.")
     with _new_folder(target) as folder, database().begin() as guard:
@@ -132,7 +133,7 @@ def _copy_in(blobs: Collection[Path]) -> None:
 
 def restore(source: Path | str, *, files_only: bool = False) -> Backup:
     """Fills a workspace that has no experiments. `files_only` mends the store of one in use instead."""
-    workspace, source = current_workspace(), Path(source).expanduser().resolve()
+    workspace, source = current_workspace(), Path(os.path.expanduser(source)).resolve()
     dump, blobs = _checked(source)
     if files_only:
         with reading() as connection:

@@ -41,7 +41,7 @@ def find_stockfish(path: str | None = None) -> Path:
     if not given:
         raise InputError(f"Stockfish is not on the PATH or in /usr/games. {_INSTALL}")
     origin = "The Stockfish path" if path else "LINEAL_STOCKFISH"
-    fault = "is not an executable file" if Path(given).expanduser().exists() else "does not exist"
+    fault = "is not an executable file" if os.path.exists(os.path.expanduser(given)) else "does not exist"
     raise InputError(
         f"{origin} {given!r} {fault}. Correct it, or leave it out to use the system's Stockfish."
     )

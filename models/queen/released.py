@@ -67,6 +67,13 @@ def is_release(folder: Path) -> bool:
     return (folder / _MANIFEST).exists() or (folder / _BRIDGE).exists()
 
 
+def _hash(path: Path) -> str:
+    try:
+        return file_hash(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
 def verify_release(folder: Path) -> str:
     """Checks each file against `release.json`, and returns a hash of all those that make up the model."""
     hashes = {}
@@ -78,7 +85,7 @@ def verify_release(folder: Path) -> str:
             raise InputError(f"{path} is missing. {_AGAIN}")
         if (size := path.stat().st_size) != entry.bytes:
             raise InputError(f"{path} has {size:,} bytes, and {_MANIFEST} says {entry.bytes:,}. {_AGAIN}")
-        hashes[path] = file_hash(path)
+        hashes[path] = _hash(path)
         if hashes[path] != entry.sha256.lower():
             raise InputError(f"{path} does not have the hash that {_MANIFEST} gives. {_AGAIN}")
     weights = [path for pattern in _WEIGHT_FILES for path in folder.glob(pattern)]
@@ -86,7 +93,7 @@ def verify_release(folder: Path) -> str:
         raise InputError(f"{unlisted[0]} holds weights that {_MANIFEST} does not list. Move it elsewhere.")
     used = [*weights, *(path for pattern in _SETTING_FILES for path in folder.glob(pattern))]
     return content_hash(
-        {path.relative_to(folder).as_posix(): hashes.get(path) or file_hash(path) for path in used}
+        {path.relative_to(folder).as_posix(): hashes.get(path) or _hash(path) for path in used}
     )
 
 

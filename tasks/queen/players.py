@@ -6,6 +6,7 @@ torch and the database are imported late, so that bad input is refused at once a
 import contextlib
 import functools
 import json
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -174,7 +175,7 @@ def find_checkpoint(source: str | Path, overrides: Mapping[str, Any] | None = No
 
     `overrides` are recipe keys. Those that matter are `sampling.*` and `held_out.temperature`.
     """
-    folder = Path(source).expanduser()
+    folder = Path(os.path.expanduser(source))
     with contextlib.suppress(OSError):
         if any((folder / name).is_file() for name in ("queen.json", "release.json", "xattn.pt")):
             return _in_folder(folder, overrides)
