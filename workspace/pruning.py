@@ -59,7 +59,11 @@ def prune(
     store = Store()
     with freeing_files(database()) as connection:
         every = select(experiments).order_by(experiments.c.id)
-        chosen = [get_experiment(connection, experiment)] if experiment else connection.execute(every).all()
+        chosen = (
+            connection.execute(every).all()
+            if experiment is None
+            else [get_experiment(connection, experiment)]
+        )
         parts = [part for one in chosen for part in _free(connection, one, weights, optimizer_states)]
         blobs = {store.blob(sha256): size for sha256, size in blob_sizes(connection, freed=True).items()}
         closed = closed_runs(connection)

@@ -41,6 +41,7 @@ def test_prune_frees_only_what_no_head_fork_or_reference_needs(toy, lineal):
         )
     first = files_of(made[1])
     assert prune(toy.name).parts == []
+    assert "no experiment ''" in lineal("workspace", "prune", "", "--weights", 1, expect=2).stderr
     planned = prune(toy.name, weights=1, dry_run=True)
     assert freed(planned) == {(f"Toy-{n}", part) for n in (1, 3) for part in ("weights", "optimizer")}
     assert planned.bytes == 4000 and files_of(made[1]) == first and Store().fs.exists(first["own"])
