@@ -32,6 +32,7 @@ from lineal.workspace.mirror import try_mirror
 from lineal.workspace.progress import progress
 from lineal.workspace.settings import current_workspace
 from lineal.workspace.store import Store
+from lineal.workspace.verifying import blob_problem
 
 log = logging.getLogger(__name__)
 
@@ -125,6 +126,8 @@ def _copy_in(blobs: Collection[Path]) -> None:
     try:
         with progress("Files restored", len(blobs)) as advance:
             for path in blobs:
+                if not store.is_local and blob_problem(store, path.name) == "damaged":
+                    store.remove(store.blob(path.name))  # `add_file` trusts a remote file that exists.
                 store.add_file(path, path.name, key)
                 advance(1)
     finally:
