@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-from sqlalchemy import Connection, Row, func, select, update
+from sqlalchemy import Connection, Row, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from lineal.db.bulk import storable
-from lineal.db.rounds import Round, get_round, record_event, set_round, unfinished_round
+from lineal.db.rounds import Round, get_round, record_event, rounds_of, set_round, unfinished_round
 from lineal.db.tables import components, experiments, rounds
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import derive_seed
@@ -147,8 +147,9 @@ def open_round(
             )
         return unfinished, ""
     number = next_number(connection, experiment)
-    earlier = (rounds.c.experiment_id == experiment.id) & (rounds.c.number == number)
-    attempt = 1 + (connection.scalar(select(func.max(rounds.c.attempt)).where(earlier)) or 0)
+    # Inherited rounds count too, or a fork that is rolled back past one would draw its samples again.
+    earlier = [item.attempt for item in rounds_of(connection, experiment.name) if item.number == number]
+    attempt = 1 + max(earlier, default=0)
     row = insert(rounds).values(
         experiment_id=experiment.id,
         parent_id=experiment.head_id,

@@ -5,6 +5,8 @@ from sqlalchemy import text
 
 from lineal.db.locks import EXPERIMENT_LOCKS
 from lineal.flows.run import run
+from lineal.lineage.fork import fork
+from lineal.lineage.rollback import rollback
 from lineal.methods.errors import InputError, RunError
 from lineal.workspace.database import database
 from tests.toy import Toy
@@ -82,3 +84,11 @@ def test_a_changed_file_is_recorded_or_refused_and_a_moved_one_is_fine(toy, tmp_
     moved = path.rename(tmp_path / "moved.txt")
     status = run(name=toy.name, rounds=2, files={"positions": [moved]})
     assert [one.attempt for one in status.rounds] == [1, 1, 1] and events("components_changed") == [change]
+
+
+def test_a_fork_that_is_rolled_back_past_its_fork_point_samples_anew(toy):
+    inherited, name = toy.run(1).rounds[-1], f"{toy.name}-fork"
+    fork(toy.name, name)
+    rollback(name, to=0)
+    again = run(name=name, rounds=1).rounds[-1]
+    assert again.attempt == 2 and again.dataset_hash != inherited.dataset_hash
