@@ -114,7 +114,8 @@ def compare(a: str, b: str, confidence: float = 0.95) -> Comparison:
             raise InputError(
                 f"{a} is {recipe_a.method} and {b} is {recipe_b.method}, so they share no metric."
             )
-        paired = _paired(*(read_measurements(connection, item.id) for item in (first, second)), confidence)
+        before, after = (read_measurements(connection, item.id) for item in (first, second))
+        paired = _paired(before, after, confidence)
         figures = read_metrics(connection, [first.id, second.id])
         ancestors = zip(branch(connection, first.id), branch(connection, second.id), strict=False)
         shared = max((one.number for one, other in ancestors if one.id == other.id), default=None)
