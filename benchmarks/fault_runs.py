@@ -96,12 +96,14 @@ class Run:
         while self.process.exitcode is None:
             if time.monotonic() - self.started > PATIENCE_SECONDS:
                 self.process.kill()
+            pause = 0.3
             with suppress(Outage, exc.DBAPIError):  # The run may have yet to start Postgres again.
                 with reading() as connection:
                     state = connection.execute(text(_STATE), {"name": self.name}).one()
                 if f"pid {self.process.pid}," in (state.holder or ""):
+                    pause = 0.08
                     yield state
-            time.sleep(0.04)
+            time.sleep(pause)
 
     def reach(self, moment):
         """Waits also until this process has stored something, so is past its imports. None if it ends."""

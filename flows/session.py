@@ -7,7 +7,7 @@ from typing import Any
 
 import httpx
 import psycopg
-from prefect import get_client
+from prefect import State, get_client
 from prefect.client.schemas import StateType, filters
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import (
@@ -84,7 +84,8 @@ def _in_states(tags: list[str], states: list[StateType]) -> filters.FlowRunFilte
 
 def mark_crashed(experiment: Row[Any]) -> None:
     """Call this holding the experiment: any of its rounds that still look alive then are not."""
-    tag, state = [experiment_tag(experiment)], Crashed(message="Its process ended without a word.")
+    tag = [experiment_tag(experiment)]
+    state: State[Any] = Crashed(message="Its process ended without a word.")
     tasks = filters.TaskRunFilter(
         tags=filters.TaskRunFilterTags(all_=tag),
         state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=_ACTIVE)),

@@ -19,9 +19,8 @@ R = TypeVar("R")
 
 def round_task(function: Callable[P, R]) -> Task[P, R]:
     """A Prefect task that keeps no cache and no result: our tables say what is done."""
-    return task(
-        function, name=function.__name__.replace("_", "-"), cache_policy=NO_CACHE, persist_result=False
-    )
+    name = function.__name__.replace("_", "-")
+    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(function)
 
 
 def load_round(claim: Claim) -> Round:

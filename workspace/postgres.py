@@ -141,8 +141,19 @@ def _initialise(workspace: Workspace, binaries: Path) -> None:
     fresh = workspace.home / f"postgres.new{os.getpid()}"
     _private(fresh)
     with _as_server(fresh) as (path, options):
-        initdb = [binaries / "initdb", "-D", path, "-U", USER, "-A", "trust", "-E", "UTF8", "--locale=C"]
-        single = [binaries / "postgres", "--single", "-D", path, "postgres"]
+        initdb: list[str | Path] = [
+            binaries / "initdb",
+            "-D",
+            path,
+            "-U",
+            USER,
+            "-A",
+            "trust",
+            "-E",
+            "UTF8",
+            "--locale=C",
+        ]
+        single: list[str | Path] = [binaries / "postgres", "--single", "-D", path, "postgres"]
         creations = "".join(f"CREATE DATABASE {name};\n" for name in DATABASES)
         for command, given in ((initdb, ""), (single, creations)):
             done = subprocess.run(
