@@ -60,9 +60,18 @@ def as_stored(trajectory: Trajectory) -> Trajectory:
     )
 
 
+def trajectory_hash(task_hash: str, one: Trajectory) -> str:
+    return content_hash(task_hash, [(step.turn.context, step.turn.reply) for step in one.steps], one.reward)
+
+
+def read_hashes(connection: Connection, ids: Sequence[int]) -> dict[int, str]:
+    query = select(trajectories.c.id, trajectories.c.content_hash).where(trajectories.c.id.in_(ids))
+    return dict(connection.execute(query).all())
+
+
 def _sampled_rows(stored: StoredTrajectory, sample: int, task_hash: str) -> Rows:
     key, one, evidence = stored.id, stored.trajectory, stored.trajectory.evidence
-    digest = content_hash(task_hash, [(step.turn.context, step.turn.reply) for step in one.steps], one.reward)
+    digest = trajectory_hash(task_hash, one)
     verdict = (one.reward, one.error, one.verifier_output, evidence.incomplete)
     rows: Rows = {
         trajectories: [(key, stored.group_id, sample, one.seed, one.ending, *verdict, digest)],

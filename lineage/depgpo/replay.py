@@ -7,7 +7,14 @@ from typing import Any
 from sqlalchemy import Connection, Row, Table
 
 from lineal.db.depgpo.trace_tables import trajectory_credits
-from lineal.db.depgpo.trajectories import StoredTrajectory, derived_rows, read_derived, read_groups
+from lineal.db.depgpo.trajectories import (
+    StoredTrajectory,
+    derived_rows,
+    read_derived,
+    read_groups,
+    read_hashes,
+    trajectory_hash,
+)
 from lineal.db.rounds import Round
 from lineal.lineage.depgpo.stored import group_of, sampled_groups
 from lineal.lineage.method import Replayed
@@ -37,6 +44,9 @@ def replay_round(
                 [one.trajectory for one in members], draw, recipe.credit, recipe.algorithm, rule
             )
             _compare_trajectories(connection, members, judged, report, only)
+            _compare_tokens(
+                connection, [one for one in members if only in (None, one.id)], group.sha256, report
+            )
             if only is None:
                 _compare_group(group, judged, report)
             if resampled:
@@ -49,6 +59,16 @@ def _its_group(connection: Connection, stored: Round, trajectory_id: int) -> Row
             f"Trajectory {trajectory_id} is not of round {stored.number} of {stored.experiment}."
         )
     return group
+
+
+def _compare_tokens(
+    connection: Connection, members: Sequence[StoredTrajectory], task_hash: str, report: Replayed
+) -> None:
+    """The dataset hash is over these hashes, so they tie it to the stored tokens and rewards."""
+    stored = read_hashes(connection, [one.id for one in members])
+    for one in members:
+        again = trajectory_hash(task_hash, one.trajectory)
+        report.compare("trajectories", one.id, {"content_hash": stored[one.id]}, {"content_hash": again})
 
 
 def _compare_group(group: Row[Any], judged: JudgedGroup, report: Replayed) -> None:
