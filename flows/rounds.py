@@ -19,7 +19,7 @@ from lineal.flows.method import RoundResult, method_of
 from lineal.flows.session import experiment_tag, mark_crashed, naming_outages, prefect_session
 from lineal.flows.shards import task_runner
 from lineal.flows.watchdog import watching
-from lineal.lineage.gate import gate_verdict
+from lineal.lineage.gate import check_gate, gate_verdict
 from lineal.methods.errors import RunError
 from lineal.recipes.base import RetentionSettings
 from lineal.recipes.loading import revise_recipe
@@ -118,6 +118,7 @@ def advance(name: str, writer: Writer) -> Round:
     check_room(experiment, recipe.retention)
     with database().begin() as connection:
         check_owner(connection, writer)
+        check_gate(connection, recipe, experiment.head_id)
         this, change = open_round(connection, experiment, recipe, pinned)
     if change:
         log.info("Changed since round %d, and recorded: %s", number - 1, change)

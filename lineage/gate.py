@@ -6,9 +6,22 @@ from sqlalchemy import Connection
 
 from lineal.db.metrics import read_measurements
 from lineal.db.rounds import Round
+from lineal.methods.errors import InputError
 from lineal.methods.statistics import paired_difference
+from lineal.recipes.base import Recipe
 
 log = logging.getLogger(__name__)
+
+
+def check_gate(connection: Connection, recipe: Recipe, head_id: int | None) -> None:
+    """A misspelt metric would let every round through."""
+    if recipe.gate.enabled and recipe.gate.metric and head_id is not None:
+        known = sorted({name for name, _ in read_measurements(connection, head_id)})
+        if recipe.gate.metric not in known:
+            raise InputError(
+                f"gate.metric: the head has no held-out results for {recipe.gate.metric!r}. "
+                f"It has: {', '.join(known) or 'none'}."
+            )
 
 
 def gate_verdict(connection: Connection, candidate: Round) -> str | None:

@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from lineal.methods.depgpo.advantages import ADVANTAGE_RULES, AdvantageRule, AlgorithmSettings
 from lineal.methods.depgpo.agent import AGENTS, Agent, AgentSettings
 from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
 from lineal.methods.settings import Settings
-from lineal.recipes.base import Recipe
+from lineal.recipes.base import Exclusions, Recipe
 from lineal.recipes.components import load_component
 from lineal.recipes.models import DecoderSettings, Precision, TrainSettings
 
@@ -170,6 +170,13 @@ class DepGPORecipe(Recipe):
     credit: CreditSettings = CreditSettings()
     update: UpdateSettings = UpdateSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
+
+    @field_validator("exclude")
+    @classmethod
+    def _no_phrases(cls, exclude: Exclusions) -> Exclusions:
+        if exclude.phrases:
+            raise ValueError("phrases are looked for in Queen's explanations only; exclude tasks or sources")
+        return exclude
 
     def load_agent(self) -> Agent:
         agent: Agent = load_component(self.agent.format, "agent format", AGENTS)(self.agent)

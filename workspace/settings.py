@@ -66,7 +66,7 @@ class Workspace:
 
 def current_workspace() -> Workspace:
     """The workspace that the environment names."""
-    home = Path(os.environ.get("LINEAL_HOME") or ".lineal").expanduser().resolve()
+    home = Path(os.path.expanduser(os.environ.get("LINEAL_HOME") or ".lineal")).resolve()
 
     def switch(name: str) -> str | None:
         # `lineal env` exports the embedded services' own addresses, and marks them as such.

@@ -1,6 +1,7 @@
 """Checks and pins a Queen recipe's inputs before any work starts."""
 
 import functools
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -73,6 +74,11 @@ def source_kinds(recipe: QueenRecipe) -> dict[str, bool]:
     }
 
 
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
+
+
 def _role(role: str, settings: TeacherSettings | MergerSettings, version: int) -> Iterator[Pin]:
     if settings.kind == "chat":
         assert settings.chat is not None
@@ -83,6 +89,10 @@ def _role(role: str, settings: TeacherSettings | MergerSettings, version: int) -
         yield role, chat.identity, settings.chat.model
         yield f"{role} prompt", PROMPT_HASHES[role], "built in"
     else:
+        if settings.chat and settings.kind == "template":
+            _warn_once(
+                f'{role}.chat is not used, since {role}.kind is "template". Set it to "chat" to use it.'
+            )
         yield role, f"{component_identity(settings.kind, role)} {version}", settings.kind
 
 

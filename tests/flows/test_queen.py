@@ -192,3 +192,8 @@ def test_sql_is_read_only(queen, lineal):
     assert lineal("sql", "SELECT 1 AS id, 2 AS id, '50%' AS text", "--json").json == [
         {"id": 1, "id_2": 2, "text": "50%"}
     ]
+
+
+def test_a_misspelt_gate_metric_is_refused_before_the_round(queen, lineal):
+    lineal("fork", queen, "misspelt", "--at", 0, "--set", "gate.enabled=true", "--set", "gate.metric=legl")
+    assert "It has: " in lineal("run", "--name", "misspelt", "--rounds", 1, expect=2).stderr
