@@ -124,11 +124,13 @@ class _Replayer:
             return None  # The same rules ran before, so a stored FEN or move has become unreadable.
 
     def _settle(self, visits: list[_Visit]) -> list[Decision | None]:
-        providers: dict[type, Provider] = {
-            Search: self._searches,
-            Text: lambda needs: [_child_text(visits[index].stored, need) for index, need in needs],
-            Ask: lambda needs: [self._reply(visits[index].stored, need) for index, need in needs],
-        }
+        def texts(needs: Sequence[tuple[int, Text]]) -> list[str | None]:
+            return [_child_text(visits[index].stored, need) for index, need in needs]
+
+        def replies(needs: Sequence[tuple[int, Ask]]) -> list[Answered | None]:
+            return [self._reply(visits[index].stored, need) for index, need in needs]
+
+        providers: dict[type, Provider] = {Search: self._searches, Text: texts, Ask: replies}
         return settle([self._rule(visit) for visit in visits], providers)
 
     def _searches(self, needs: Sequence[tuple[int, Search]]) -> list[Lines | None]:
