@@ -148,7 +148,7 @@ def impact(
             raise InputError(
                 "Say what to follow: --source, --game, --puzzle, --task or --phrase; or use --leaks."
             )
-        if wanted.phrases and not any(item.recipe.method == "queen" for item in searched):
+        if wanted.phrases and {item.recipe.method for item in searched} == {"depgpo"}:
             raise InputError("A phrase is looked for in Queen's explanations, and there are none to search.")
         uses = uses_in(connection, searched, wanted)
         direct = [key for use in uses for key in use.checkpoint_ids]
