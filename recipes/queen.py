@@ -37,6 +37,10 @@ class EngineSettings(Settings):
     workers: int = Field(2, ge=1, le=1024)
     """Engine processes of each shard."""
 
+    @property
+    def program(self) -> str | None:
+        return str(self.path) if self.path else None
+
 
 class Shares(Settings):
     """How the roots divide among the kinds of source that the recipe has. Only the ratios matter."""

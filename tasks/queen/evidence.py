@@ -59,7 +59,7 @@ class StoredEngine:
 
 
 def engine_pool(settings: EngineSettings) -> EnginePool:
-    return EnginePool(find_stockfish(settings.path and str(settings.path)), settings.workers)
+    return EnginePool(find_stockfish(settings.program), settings.workers)
 
 
 @contextmanager

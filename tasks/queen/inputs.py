@@ -124,7 +124,7 @@ def memory(recipe: QueenRecipe, train: TrainSettings, *, curriculum: bool = Fals
 
 
 def _engine(recipe: QueenRecipe) -> Iterator[Pin]:
-    with EnginePool(find_stockfish(recipe.engine.path and str(recipe.engine.path)), 1) as pool:
+    with EnginePool(find_stockfish(recipe.engine.program), 1) as pool:
         yield "engine", pool.identity, pool.name
 
 

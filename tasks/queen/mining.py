@@ -76,7 +76,7 @@ def teach_shard(claim: Claim, number: int) -> None:
     rules = [seed_root(row.fen, this.seed, teacher, context, hints=recipe.teacher.hints) for row in drawn]
     with stored_engine(recipe.engine) as engine:
         decisions = settle(rules, {Search: engine.provide, **_chat(this, "teacher", recipe.teacher)})
-    _store(claim, number, drawn, [decision and [decision] for decision in decisions])
+    _store(claim, number, drawn, [[decision] if decision else None for decision in decisions])
 
 
 @round_task

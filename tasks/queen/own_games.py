@@ -57,7 +57,7 @@ def play_shard(claim: Claim, number: int) -> None:
         openings,
         max_plies=recipe.sources.own_game_plies,
         workers=recipe.engine.workers,
-        stockfish=recipe.engine.path and str(recipe.engine.path),
+        stockfish=recipe.engine.program,
     )
     with commit_shard(claim, "own games", number) as connection:
         write_games(connection, this.id, "sampling", this.start_id, 2 * number * size, played)

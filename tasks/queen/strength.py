@@ -46,8 +46,7 @@ class Strength:
 
 def opponent_identities(recipe: QueenRecipe) -> list[str]:
     """Refuses an opponent whose program is missing."""
-    stockfish = recipe.engine.path and str(recipe.engine.path)
-    return [opponent_identity(opponent, stockfish) for opponent in recipe.ladder.opponents]
+    return [opponent_identity(opponent, recipe.engine.program) for opponent in recipe.ladder.opponents]
 
 
 def _purposes(checkpoint: Checkpoint, legal: bool) -> dict[str, Opponent]:
@@ -93,7 +92,7 @@ def _play(this: Round, checkpoint: Checkpoint, legal: bool, group: Sequence[tupl
             ladder.openings,
             max_plies=ladder.max_plies,
             workers=recipe.engine.workers,
-            stockfish=recipe.engine.path and str(recipe.engine.path),
+            stockfish=recipe.engine.program,
             progress=moved,
         )
     for purpose, opponent in group:

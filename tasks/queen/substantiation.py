@@ -91,7 +91,7 @@ def checkpoint_rates(
 def reference_rates(
     round_id: int, player: str, chosen: PositionSet, nodes: int, plies: int, engine: StoredEngine
 ) -> Rates:
-    texts = {}
+    texts: dict[str, str] = {}
     with progress(f"Lines of {player.replace('_', ' ')}", len(chosen.fens)) as advance:
         for begin in range(0, len(chosen.fens), 64):
             part = chosen.fens[begin : begin + 64]
