@@ -22,7 +22,8 @@ def _z(confidence: float) -> float:
 def mean_estimate(values: Sequence[float], confidence: float = 0.95) -> Estimate:
     """Wilson's interval where all values are 0 or 1; else Student's, kept within 0 and 1 for shares."""
     count, mean = len(values), statistics.fmean(values)
-    if all(value in (0, 1) for value in values):
+    # Equal shares have no spread, and Student's interval would be a point.
+    if all(value in (0, 1) for value in values) or 0 < min(values) == max(values) < 1:
         z = _z(confidence)
         centre = (mean + z * z / (2 * count)) / (1 + z * z / count)
         half = z * math.sqrt(mean * (1 - mean) / count + z * z / (4 * count**2)) / (1 + z * z / count)

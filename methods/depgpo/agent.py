@@ -80,7 +80,7 @@ class Agent(Protocol):
 
 
 _THINKING = re.compile(r"\A.*</think>", re.DOTALL)
-_FENCE = re.compile(r"^(`{3,})([^`\n]*)\n(.*?)^\1[ \t]*$", re.DOTALL | re.MULTILINE)
+_FENCE = re.compile(r"^( *)(`{3,})([^`\n]*)\n(.*?)^ *\2[ \t]*$", re.DOTALL | re.MULTILINE)
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -142,7 +142,9 @@ class FencedAgent(PlainAgent):
     def read(self, reply: str) -> Action:
         text = _THINKING.sub("", reply)
         blocks = [
-            body for _, kind, body in _FENCE.findall(text) if kind.strip() in ("", "bash", "sh", "shell")
+            re.sub(f"(?m)^{indent}", "", body)  # In a numbered list, the whole block is indented.
+            for indent, _, kind, body in _FENCE.findall(text)
+            if kind.strip() in ("", "bash", "sh", "shell")
         ]
         prose = _FENCE.sub("", text)
         if "```" in prose:  # A block that never closes: running the others would do half of what was meant.

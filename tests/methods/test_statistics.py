@@ -26,3 +26,7 @@ def test_only_shared_items_are_paired():
 
 def test_the_interval_of_a_share_stays_within_its_range():
     assert (mean_estimate([0.25, 0.75]).low, mean_estimate([0.25, 0.75]).high) == (0, 1)
+
+
+def test_two_equal_shares_are_no_certainty():
+    assert mean_estimate([0.5, 0.5]).low < 0.1

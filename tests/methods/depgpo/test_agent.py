@@ -53,3 +53,8 @@ def test_the_prompt_is_a_setting():
     assert [message["role"] for message in FENCED.opening("x")] == ["system", "user"]
     with pytest.raises(ValidationError, match="never sees its task"):
         AgentSettings(task="Go.")
+
+
+def test_a_block_inside_a_numbered_list_is_read_without_its_indent():
+    reply = "1. Write it:\n   ```bash\n   cat > a <<E\n     x\n   E\n   ```\n"
+    assert FencedAgent(AgentSettings()).read(reply).shell.strip() == "cat > a <<E\n  x\nE"
