@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from prefect import Task
 from prefect.futures import PrefectFuture, as_completed
@@ -54,6 +54,13 @@ def _end_with_parent() -> None:
 class LocalProcesses(ProcessPoolTaskRunner):
     def __init__(self, max_workers: int) -> None:
         super().__init__(max_workers, initializer=_end_with_parent)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        assert self._subprocess_message_queue is not None
+        # A worker may die holding this queue's lock. Python would then wait at exit, for ever, to flush it.
+        self._subprocess_message_queue.cancel_join_thread()
+        return self
 
     def run(self, task: Task[..., Any], waiting: deque[Call]) -> Iterator[Ending]:
         running: dict[PrefectFuture[Any], Call] = {}

@@ -42,6 +42,14 @@ def toy_shard(claim, number, stage, folder, fates):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+_bodies = []
+
+
+def _toy_flow():
+    """A flow is sent to its workers, so it must not close over a test's variables."""
+    _bodies.pop()()
+
+
 @contextmanager
 def toy_round(**runner):
     recipe, name = load_recipe("queen-smoke", {"runner": runner}), f"toy-{uuid4().hex[:8]}"
@@ -51,7 +59,8 @@ def toy_round(**runner):
     with writing(database(), this.experiment_id, "a test") as writer, prefect_session():
 
         def in_flow(body):
-            flow(name="toy", task_runner=task_runner(recipe.runner))(lambda: body())()
+            _bodies.append(body)
+            flow(name="toy", task_runner=task_runner(recipe.runner))(_toy_flow)()
 
         yield Claim(this.id, writer), in_flow
 
