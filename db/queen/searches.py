@@ -1,12 +1,12 @@
 """Stored engine results."""
 
+import json
 from collections.abc import Iterable, Mapping
 
 from sqlalchemy import Connection, select, text
 from sqlalchemy.dialects.postgresql import insert
 
-from lineal.db.bulk import copy_missing
-from lineal.db.queen.tables import engine_lines, engines
+from lineal.db.queen.tables import engines
 from lineal.db.tables import components
 from lineal.methods.queen.scores import Line, Lines, Score, Search
 
@@ -56,6 +56,16 @@ def read_searches(connection: Connection, engine_id: int, searches: Iterable[Sea
     return found
 
 
+# A shard stores many small batches, so this is one statement. Writers that keep one order cannot deadlock.
+_WRITE = text("""
+INSERT INTO engine_lines (position, nodes, lines, engine_id, rank, cp, mate, moves)
+SELECT r ->> 0, CAST(r ->> 1 AS int), CAST(r ->> 2 AS smallint), CAST(r ->> 3 AS bigint),
+       CAST(r ->> 4 AS smallint), CAST(r ->> 5 AS int), CAST(r ->> 6 AS int), r ->> 7
+FROM jsonb_array_elements(CAST(:rows AS jsonb)) AS r
+ON CONFLICT DO NOTHING
+""")
+
+
 def write_searches(connection: Connection, engine_id: int, results: Mapping[Search, Lines]) -> None:
     """`results` are keyed by `canonical` searches."""
     rows = (
@@ -64,9 +74,4 @@ def write_searches(connection: Connection, engine_id: int, results: Mapping[Sear
         for rank, line in enumerate(lines)
     )
     if results:
-        copy_missing(
-            connection,
-            engine_lines,
-            ("position", "nodes", "lines", "engine_id", "rank", "cp", "mate", "moves"),
-            rows,
-        )
+        connection.execute(_WRITE, {"rows": json.dumps(sorted(rows, key=lambda row: row[:5]))})

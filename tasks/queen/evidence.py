@@ -50,6 +50,8 @@ class StoredEngine:
             found = self.pool.search([search._replace(fen=f"{search.fen} 1") for search in part])
             results = dict(zip(part, found, strict=True))
             with database().begin() as connection:
+                # No wait for the disk. The shard's own commit comes later, and flushes these too.
+                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
                 write_searches(connection, self.id, results)
             self._known |= results
         return [self._known[search] for search in wanted]
