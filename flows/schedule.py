@@ -8,7 +8,7 @@ from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect import Flow, State, flow, get_client
-from prefect._vendor.croniter import croniter
+from prefect._vendor.croniter.croniter import croniter
 from prefect.client.schemas import FlowRun, filters
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
@@ -151,7 +151,7 @@ def _clock(cron: str, timezone: str) -> CronSchedule:
             f"{cron!r} is not a cron expression. Give five fields in quotes, such as '0 3 * * *' for 03:00."
         ) from None
     try:  # Such as the 31st of February.
-        croniter(cron).get_next()
+        croniter(cron).get_next()  # type: ignore[no-untyped-call]
     except ValueError:
         raise InputError(f"The cron expression {cron!r} names a date that never comes.") from None
     return clock
