@@ -74,7 +74,8 @@ class LocalProcesses(ProcessPoolTaskRunner):
                 while waiting and not broken and len(running) < self._max_workers:
                     running[task.submit(*waiting[0])] = waiting[0]
                     waiting.popleft()
-                future, fault = next(as_completed(list(running))), None
+                future = next(as_completed(list(running)))
+                fault: Exception | None = None
                 try:
                     future.result()
                 except BrokenProcessPool:

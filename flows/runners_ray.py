@@ -103,7 +103,7 @@ def _reach(address: str) -> str:
         ) from None
 
 
-class RayWorkers(RayTaskRunner[Any]):
+class RayWorkers(RayTaskRunner[Any]):  # type: ignore[misc]  # prefect-ray ships no types.
     def __init__(self, settings: RunnerSettings) -> None:
         options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
         if settings.address is None:
@@ -123,15 +123,17 @@ class RayWorkers(RayTaskRunner[Any]):
 
     def __enter__(self) -> Self:
         if ray.is_initialized():  # As in a worker, where Prefect enters a copy of the runner for each task.
-            return super().__enter__()
+            super().__enter__()
+            return self
         address = self.settings.address
         with ExitStack() as stack:
             if address is None or _reach(address).startswith(("127.", "::1")):
                 stack.enter_context(on_loopback())
             try:
-                return super().__enter__()
+                super().__enter__()
             except (ConnectionError, RuntimeError) as error:
                 raise RunError(f"Ray could not be joined: {error}") from error
+        return self
 
     def __exit__(self, *exc_info: Any) -> None:
         self._end_workers()

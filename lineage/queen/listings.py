@@ -45,7 +45,7 @@ JOIN rounds r ON r.id = x.round_id JOIN experiments e ON e.id = r.experiment_id 
 def funnel(connection: Connection, round_id: int) -> dict[str, int]:
     """The outcomes that occurred, with their numbers of roots, in the order of `OUTCOMES`."""
     query = text("SELECT outcome, count(*) FROM roots WHERE round_id = :id GROUP BY outcome")
-    counts = dict(connection.execute(query, {"id": round_id}).all())
+    counts: dict[str, int] = dict(connection.execute(query, {"id": round_id}).all())
     return {outcome: counts[outcome] for outcome in OUTCOMES if outcome in counts}
 
 

@@ -157,7 +157,7 @@ FROM samples s JOIN sources o ON o.id = s.source_id WHERE s.id = :id"""
 _CALL = "SELECT id, model, messages, reply, reasoning, rejection FROM chat_calls WHERE id = :id"
 
 
-def _rows(connection: Connection, query: str, key: int | None) -> list[Row[Any]]:
+def _rows(connection: Connection, query: str, key: int | None) -> list[Any]:
     if key is None or not 0 < key < 2**63:
         return []
     return list(connection.execute(text(query), {"id": key}))
