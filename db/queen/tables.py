@@ -75,6 +75,7 @@ chat_calls = Table(
     required("reasoning", Text, "What the model thought first."),
     optional("finish_reason", Text, "As the server gave it."),
     optional("rejection", Text, "empty, cut_off or refused, if it is no answer."),
+    optional("detail", Text, "The server's reason for a refusal."),
     optional("prompt_tokens", Integer, "As the server counted them."),
     optional("completion_tokens", Integer, "As the server counted them."),
     stamp("answered_at", "When."),

@@ -348,6 +348,7 @@ CREATE TABLE chat_calls (
     reasoning TEXT NOT NULL,
     finish_reason TEXT,
     rejection TEXT,
+    detail TEXT,
     prompt_tokens INTEGER,
     completion_tokens INTEGER,
     answered_at TIMESTAMP WITH TIME ZONE DEFAULT clock_timestamp() NOT NULL,
@@ -367,6 +368,7 @@ COMMENT ON COLUMN chat_calls.reply IS 'The answer.';
 COMMENT ON COLUMN chat_calls.reasoning IS 'What the model thought first.';
 COMMENT ON COLUMN chat_calls.finish_reason IS 'As the server gave it.';
 COMMENT ON COLUMN chat_calls.rejection IS 'empty, cut_off or refused, if it is no answer.';
+COMMENT ON COLUMN chat_calls.detail IS 'The server''s reason for a refusal.';
 COMMENT ON COLUMN chat_calls.prompt_tokens IS 'As the server counted them.';
 COMMENT ON COLUMN chat_calls.completion_tokens IS 'As the server counted them.';
 COMMENT ON COLUMN chat_calls.answered_at IS 'When.';

@@ -138,6 +138,7 @@ def chat_provider(settings: ChatSettings, role: str, round_id: int, seed: int) -
                 reasoning=storable(reply.reasoning),
                 finish_reason=reply.finish_reason and storable(reply.finish_reason),
                 rejection=reply.rejection,
+                detail=storable(reply.detail) or None,
                 prompt_tokens=reply.prompt_tokens,
                 completion_tokens=reply.completion_tokens,
             )
