@@ -24,9 +24,12 @@ from lineal.recipes.queen import MergerSettings, QueenRecipe, TeacherSettings
 from lineal.tasks.queen.evidence import chat_provider, loaded_model, stored_engine, text_provider
 from lineal.tasks.queen.sampling import queen_round
 from lineal.tasks.rounds import commit, commit_shard, round_task
-from lineal.workspace.database import reading
+from lineal.workspace.database import database, reading
 
 log = logging.getLogger(__name__)
+
+_LARGE_ROUND = 20_000
+"""From this size, the funnel is slow until a vacuum lets Postgres count it from an index alone."""
 
 
 def shard_samples(round_id: int, recipe: QueenRecipe, purpose: Purpose, number: int) -> list[Row[Any]]:
@@ -101,6 +104,9 @@ def mine_shard(claim: Claim, number: int) -> None:
 def close_dataset(claim: Claim) -> str:
     """Records the round's funnel, stops it if too little was kept, and returns the dataset's hash."""
     this, recipe = queen_round(claim)
+    if recipe.round.roots >= _LARGE_ROUND:
+        with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql("VACUUM (ANALYZE, SKIP_LOCKED) roots")
     with commit(claim) as connection:
         outcomes, positions = funnel(connection, this.id), count_samples(connection, this.id, "roots")
         figures: dict[str, float] = {
