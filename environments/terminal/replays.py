@@ -23,7 +23,7 @@ def run_steps(
 
 
 def necessary_steps(
-    task: Task, steps: Sequence[str], settings: SandboxSettings, cache_dir: Path
+    task: Task, steps: Sequence[str], settings: SandboxSettings, cache_dir: Path, with_solution: bool = False
 ) -> list[bool | None] | None:
     """For each step, whether the reward falls without it, or None where the verifier then gave no reward.
 
@@ -32,10 +32,13 @@ def necessary_steps(
     """
 
     def reward(kept: Sequence[str]) -> float | None:
-        return run_steps(task, kept, settings, cache_dir, traced=False)[1].reward
+        return run_steps(task, kept, settings, cache_dir, False, with_solution)[1].reward
 
     whole = reward(steps)
     if whole is None or whole <= 0:
         return None
-    rewards = (reward([*steps[:place], *steps[place + 1 :]]) for place in range(len(steps)))
+    rewards = (
+        reward([*steps[:place], *steps[place + 1 :]]) if step.strip() else whole
+        for place, step in enumerate(steps)
+    )
     return [None if without is None else without < whole for without in rewards]

@@ -18,15 +18,23 @@ VALUES = ("12", "16", "24", "32", "48", "64")
 PORTS = ("8100", "8200", "8300", "8400", "8500", "8600", "8700", "8800")
 
 # It listens before it detaches, so the verifier never has to wait. Every Debian root has this much Perl.
-_SERVER = r"""use Socket;
-my ($name, $port) = @ARGV;
-$port =~ /^\d+$/ or die "usage: perl serve.pl NAME PORT\n";
-socket(my $server, PF_INET, SOCK_STREAM, 0) or die "$!\n";
+_SERVING = r"""socket(my $server, PF_INET, SOCK_STREAM, 0) or die "$!\n";
 bind($server, sockaddr_in($port, INADDR_LOOPBACK)) && listen($server, 8) or die "$!\n";
 exit if fork;
 close STDOUT; close STDERR;
 while (accept(my $client, $server)) { print $client "$name\n"; close $client }
 """
+_SERVER = rf"""use Socket;
+my ($name, $port) = @ARGV;
+$port =~ /^\d+$/ or die "usage: perl serve.pl NAME PORT\n";
+{_SERVING}"""
+_GREETER = rf"""use Socket;
+my ($port) = @ARGV;
+$port =~ /^\d+$/ or die "usage: perl greet.pl PORT\n";
+open(my $file, "<", "greeting.txt") or die "$!\n";
+chomp(my $name = <$file>);
+close $file;
+{_SERVING}"""
 
 
 def _shuffled_words(rng: random.Random) -> list[str]:
@@ -111,9 +119,52 @@ def start_service(rng: random.Random) -> Blueprint:
     )
 
 
+def file_in_new_folder(rng: random.Random) -> Blueprint:
+    """Find a file beside its stale copy, make a folder, move into it, and write the file's lines there."""
+    (name, decoy), (place, stale, folder) = rng.sample(NAMES, 2), rng.sample(PLACES, 3)
+    source, result, words = f"data/{place}/{name}.txt", f"{rng.choice(RESULTS)}.txt", _shuffled_words(rng)
+    find = Move(f"find data -name {name}.txt", f"{source}\n")
+    make, enter = Move(f"mkdir {folder}"), Move(f"cd {folder}")
+    return Blueprint(
+        instruction=f"Make the folder {folder} and sort {name}.txt from under data into {result} there",
+        files={
+            source: lines(words),
+            f"data/{stale}/{name}.old": lines(words[:2]),
+            f"data/{stale}/{decoy}.txt": lines(_shuffled_words(rng)),
+        },
+        check=holds(f"/app/{folder}/{result}", lines(sorted(words))),
+        solution=[find, make, enter, Move(f"sort ../{source} > {result}")],
+        mistakes=[
+            [find, make, Move(f"sort {source} > {result}")],
+            [find, make, enter, Move(f"cat ../{source} > {result}")],
+        ],
+    )
+
+
+def configure_service(rng: random.Random) -> Blueprint:
+    """Look up a service's port, write the file that the service reads as it starts, and start it."""
+    (name, decoy), place, word = rng.sample(NAMES, 2), rng.choice(PLACES), rng.choice(WORDS)
+    port, taken = rng.sample(PORTS, 2)
+    look = Move(f"grep {name} {place}.ports", f"{name} {port}\n")
+    write, start = Move(f"echo {word} > greeting.txt"), Move(f"perl greet.pl {port}")
+    return Blueprint(
+        instruction=f"Put {word} in greeting.txt and run greet.pl on the port of {name} in {place}.ports",
+        files={
+            "greet.pl": _GREETER,
+            "greeting.txt": "none\n",
+            f"{place}.ports": lines(sorted([f"{name} {port}", f"{decoy} {taken}"])),
+        },
+        check=f'read -r -t 5 greeting < /dev/tcp/127.0.0.1/{port} && [[ "$greeting" == {word} ]]',
+        solution=[look, write, start],
+        mistakes=[[look, start, write], [look, Move(f"echo {word} >> greeting.txt"), start]],
+    )
+
+
 FAMILIES: Mapping[str, Family] = {
     "find_and_transform": find_and_transform,
     "edit_config": edit_config,
     "staged_pipeline": staged_pipeline,
     "start_service": start_service,
+    "file_in_new_folder": file_in_new_folder,
+    "configure_service": configure_service,
 }

@@ -12,7 +12,7 @@ from lineal.environments.terminal.task import load_task, load_tasks
 from lineal.methods.depgpo.agent import AgentSettings, PlainAgent
 from lineal.methods.depgpo.credit import assign_credit
 from lineal.methods.depgpo.groups import SPLITS
-from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
 from lineal.methods.errors import InputError
 from lineal.recipes.depgpo import GeneratorSettings
 
@@ -41,7 +41,8 @@ def test_the_sandbox_prints_and_scores_what_the_scripts_say(family, tmp_path):
         ]
         assert verdict.reward == reward
         if reward:
-            earned = [credit > 0 for credit in assign_credit(verdict.evidence).step_credits]
+            credits = assign_credit(verdict.evidence, CreditSettings(rules="extended")).step_credits
+            earned = [credit > 0 for credit in credits]
             assert earned == [move in blueprint.solution for move in moves]
 
 
