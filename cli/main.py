@@ -34,6 +34,7 @@ COMMANDS = {
     "Ask where it came from": {
         "why": ("why", "Show how a training example was derived."),
         "credit": ("credit", "Show where a stored trajectory's credit went."),
+        "audit": ("audit", "Check credit against runs with each step left out."),
         "replay": ("replay", "Recompute stored decisions, or see what a setting would change."),
         "impact": ("impact", "Follow a source, task or phrase to the checkpoints that inherit it."),
         "ui": ("ui", "Browse experiments, examples and trajectories as web pages."),

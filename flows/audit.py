@@ -1,0 +1,154 @@
+"""What `lineal audit` does: runs passing steps again with each left out, and sets the credit beside that."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lineal.db.depgpo.audits import passing_trajectories, read_audits, write_audit
+from lineal.db.rounds import branch, round_on_branch
+from lineal.environments.terminal.commands import split_steps
+from lineal.environments.terminal.doctor import sandbox_problems
+from lineal.environments.terminal.replays import necessary_steps, run_steps
+from lineal.environments.terminal.task import load_task, task_folders
+from lineal.lineage.depgpo.stored import depgpo_recipe, load_trajectory
+from lineal.methods.depgpo.audit import Counterfactuals, Findings, findings, necessary_share
+from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
+from lineal.methods.errors import InputError
+from lineal.recipes.depgpo import DepGPORecipe
+from lineal.recipes.keys import flatten
+from lineal.recipes.loading import revise_recipe
+from lineal.workspace.database import database, reading
+from lineal.workspace.progress import progress
+from lineal.workspace.settings import current_workspace
+
+T = TypeVar("T")
+_Outcome = Counterfactuals | tuple[str, str]
+"""Or a name, and why it was left out."""
+_NOT_AGAIN = "its steps did not pass when run again"
+
+
+@dataclass(frozen=True)
+class Audit:
+    trajectories: int
+    left_out: dict[str, str]
+    steps: int
+    undecided: int
+    """Steps without which the verifier gave no reward. They do not count as necessary."""
+    grpo_weight_share: float | None
+    grpo_weight_shares: list[float]
+    rules: dict[str, Findings]
+    """Under the paper's rules, and under the extended ones."""
+
+
+def _audit(work: Callable[[T], _Outcome], items: Sequence[T], credit: CreditSettings, workers: int) -> Audit:
+    if problems := sandbox_problems():
+        raise InputError(" ".join(problems))
+    audited, left_out, pool = [], {}, ThreadPoolExecutor(workers)
+    try:
+        with progress("Trajectories audited", len(items)) as advance:
+            for outcome in pool.map(work, items):
+                if isinstance(outcome, Counterfactuals):
+                    audited.append(outcome)
+                else:
+                    left_out[outcome[0]] = outcome[1]
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    shares = [necessary_share(one) for one in audited]
+    return Audit(
+        trajectories=len(audited),
+        left_out=left_out,
+        steps=sum(len(one.shells) for one in audited),
+        undecided=sum(needed is None for one in audited for needed in one.necessary),
+        grpo_weight_share=statistics.fmean(shares) if shares else None,
+        grpo_weight_shares=shares,
+        rules={
+            rules: findings(audited, credit.model_copy(update={"rules": rules}))
+            for rules in ("paper", "extended")
+        },
+    )
+
+
+def _stored(trajectory_id: int) -> _Outcome:
+    """Runs it in its own round's sandbox, unless its audit is stored."""
+    found, name = load_trajectory(trajectory_id), str(trajectory_id)
+    steps = found.trajectory.steps
+    with reading() as connection:
+        known = read_audits(connection, [trajectory_id])
+    if trajectory_id not in known:
+        try:
+            task = load_task(Path(found.group.path))
+        except InputError as error:
+            return name, str(error)
+        if task.content_hash != found.group.sha256:
+            return name, f"its task {found.group.path} has changed since"
+        sandbox, cache = depgpo_recipe(found.round).sandbox, current_workspace().folder("sandbox")
+        known[trajectory_id] = necessary_steps(task, [step.shell or "" for step in steps], sandbox, cache)
+        with database().begin() as connection:
+            write_audit(connection, trajectory_id, known[trajectory_id])
+    if (necessary := known[trajectory_id]) is None:
+        return name, _NOT_AGAIN
+    shells, tokens = [step.shell for step in steps], [len(step.turn.reply) for step in steps]
+    return Counterfactuals(name, found.trajectory.evidence, shells, tokens, necessary)
+
+
+def audit(
+    experiment: str,
+    *,
+    round_number: int | None = None,
+    most: int = 200,
+    settings: Mapping[str, Any] | None = None,
+    workers: int = 2,
+) -> Audit:
+    """Audits up to `most` different passing trajectories of the head's branch, or of one round on it.
+
+    Each result is stored at once and never run again, so other `settings` under `credit` cost no sandbox.
+    """
+    given = flatten(settings or {})
+    if other := [key for key in given if not key.startswith("credit.") or key == "credit.rules"]:
+        raise InputError(
+            f"An audit cannot vary {other[0]}. It takes the keys under credit, and reports both rule sets."
+        )
+    with reading() as connection:
+        last = round_on_branch(connection, experiment, round_number)
+        rounds = branch(connection, last.id) if round_number is None else [last]
+        depgpo_recipe(last)  # Refuses an experiment of another method.
+        revised = revise_recipe(last.stored_recipe, given)
+        assert isinstance(revised, DepGPORecipe)
+        ids = passing_trajectories(connection, [one.id for one in rounds], most)
+    if not ids:
+        raise InputError(f"{experiment} has no passing trajectory there, so there is nothing to audit.")
+    return _audit(_stored, ids, revised.credit, workers)
+
+
+def audit_solutions(
+    folder: Path,
+    credit: CreditSettings | None = None,
+    sandbox: SandboxSettings | None = None,
+    *,
+    workers: int = 2,
+) -> Audit:
+    """Audits the solutions of the tasks in `folder`, one statement a step, and each step as one token.
+
+    It needs no server, and stores nothing.
+    """
+    limits, cache = sandbox or SandboxSettings(), current_workspace().folder("sandbox")
+
+    def solution(place: Path) -> _Outcome:
+        try:
+            task = load_task(place)
+            if not (steps := split_steps(task.solution or "")):
+                return place.name, "it has no solution script"
+            _, verdict = run_steps(task, steps, limits, cache, with_solution=True)
+        except InputError as error:
+            return place.name, str(error)
+        if verdict.reward is None or verdict.reward < 1:
+            return place.name, verdict.error or f"its solution scores {verdict.reward:g}, split into steps"
+        if (necessary := necessary_steps(task, steps, limits, cache, with_solution=True)) is None:
+            return place.name, _NOT_AGAIN
+        return Counterfactuals(place.name, verdict.evidence, steps, [1] * len(steps), necessary)
+
+    return _audit(solution, task_folders(folder), credit or CreditSettings(), workers)
