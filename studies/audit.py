@@ -1,0 +1,84 @@
+"""Is the credit true? Audits a policy's passing trajectories, and with --tasks real tasks' solutions too.
+
+The trajectories are those of the DepGPO study's warm start on its held-out tasks, and of one epoch from
+there on its training tasks.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from lineal.flows.audit import Audit, audit, audit_solutions
+from lineal.methods.depgpo.audit import MISSES
+from lineal.methods.errors import LinealError
+from lineal.methods.statistics import mean_estimate
+from lineal.recipes.keys import parse_settings
+from studies import reporting
+from studies.arms import Arm, parser, plot_path, run_arms
+from studies.reporting import points, print_table, rate
+
+
+def _part(count: int, whole: int) -> str:
+    return f"{count} of {whole} ({count / whole:.1%})" if whole else ""
+
+
+def report(title: str, found: Audit) -> None:
+    for name, reason in found.left_out.items():
+        print(f"Left out {name}: {reason}")
+    rules, needed = found.rules.values(), found.rules["paper"].necessary
+    print(f"\n{title}: {found.trajectories}, with {found.steps} steps, of which {needed} are necessary.\n")
+    gains = (
+        [ours - flat for ours, flat in zip(one.weight_shares, found.grpo_weight_shares, strict=True)]
+        for one in rules
+    )
+    shares = (found.grpo_weight_shares, *(one.weight_shares for one in rules))
+    writing = (_part(one.writing_lines_with_credit, one.writing_lines) for one in rules)
+    rows = [
+        ["Necessary steps with credit", "", *(_part(one.with_credit, needed) for one in rules)],
+        ["... of those that write lines", "", *writing],
+        ["Necessary steps with weight", "All", *(_part(one.with_weight, needed) for one in rules)],
+        ["Weight on necessary steps", *(rate(mean_estimate(one)) for one in shares)],
+        ["... in points over GRPO", "", *(points(mean_estimate(one)) for one in gains)],
+        ["Fell back to GRPO", "", *(_part(one.fallbacks, found.trajectories) for one in rules)],
+    ]
+    rows += [
+        [f"Miss: {meaning}", "", *(str(one.misses.get(kind, 0)) for one in rules)]
+        for kind, meaning in MISSES.items()
+        if any(kind in one.misses for one in rules)
+    ]
+    print_table(["", "GRPO", "The paper's rules", "Extended rules"], rows)
+
+
+def _plot(path: Path, audits: dict[str, Audit]) -> None:
+    figure, axes = reporting.panels(*(f"{title}: weight on necessary steps" for title in audits))
+    figure.set_figheight(2.2)
+    for one, found in zip(axes, audits.values(), strict=True):
+        shares = (found.grpo_weight_shares, *(rules.weight_shares for rules in found.rules.values()))
+        names = ("GRPO", "The paper's rules", "Extended rules")
+        reporting.intervals(one, dict(zip(names, map(mean_estimate, shares), strict=True)))
+    reporting.save(figure, path)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    options = parser(__doc__, "depgpo-study")
+    options.add_argument("--most", type=int, default=250, help="generated trajectories")
+    options.add_argument("--tasks", type=Path, help="a folder of Terminal-Bench or Harbor tasks")
+    args = options.parse_args(words)
+    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
+    policy = Arm(f"{args.name}-audited", args.name, {"evaluation.splits": []}, fork=True)
+    run_arms([Arm(args.name, "depgpo-study", settings, rounds=0)], 1)
+    run_arms([policy], 1)
+    try:
+        audits = {"Generated trajectories": audit(policy.name, most=args.most, workers=args.jobs)}
+        if args.tasks:
+            audits["Solutions"] = audit_solutions(args.tasks, workers=args.jobs)
+    except LinealError as error:
+        raise SystemExit(str(error)) from None
+    for title, found in audits.items():
+        if not found.trajectories:
+            raise SystemExit(f"{title}: all were left out. {next(iter(found.left_out.values()))}")
+        report(title, found)
+    _plot(plot_path(args, "audit"), audits)
+
+
+if __name__ == "__main__":
+    main()

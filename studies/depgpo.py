@@ -1,0 +1,116 @@
+"""Does dependency credit help? Five algorithms start from one warm start, on the same tasks and updates.
+
+Each algorithm tries the same rates under seed 0, and keeps the one that does best on the validation tasks.
+Only then is it run with the other seeds, and measured on the test tasks.
+"""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Row, text
+
+from lineal.methods.statistics import Estimate
+from lineal.recipes.keys import parse_settings
+from lineal.workspace.database import reading
+from studies import reporting
+from studies.arms import Arm, Items, by_round, parser, plot_path, run_arms
+from studies.reporting import mean, minus, over_seeds_and_items, points, print_table, rate
+
+ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
+    "grpo": ("GRPO", {"algorithm.name": "grpo"}),
+    "dapo": ("DAPO", {"algorithm.name": "dapo"}),
+    "gigpo": ("GiGPO", {"algorithm.name": "gigpo"}),
+    "depgpo": ("DepGPO", {"algorithm.name": "depgpo"}),
+    "unfiltered": (
+        "DepGPO, no verifier filter",
+        {"algorithm.name": "depgpo", "credit.verifier_filter": False},
+    ),
+}
+_ON_BRANCH = "SELECT round_id FROM experiment_rounds WHERE experiment = ANY(:names) AND on_head_branch"
+_USAGE = f"""
+SELECT sum(trajectories) AS trajectories, sum(no_relevant_write) AS no_write, sum(equal_credit) AS equal,
+       sum(incomplete_trace) AS incomplete, sum(errors) AS errors
+FROM credit_usage WHERE round_id IN ({_ON_BRANCH})"""
+_REWARDS = f"""
+SELECT avg(t.reward) FROM groups g JOIN trajectories t ON t.group_id = g.id JOIN rounds r ON r.id = g.round_id
+WHERE g.split = 'train' AND g.draw = 0 AND r.id IN ({_ON_BRANCH})
+GROUP BY r.number, g.batch ORDER BY r.number, g.batch"""
+
+
+def _fork(warm: str, algorithm: str, learning_rate: float, seed: int, split: str) -> Arm:
+    settings = {"seed": seed, "update.rate": learning_rate, "evaluation.splits": [split]}
+    name = f"{warm}-{algorithm}-{learning_rate:g}-{seed}"
+    return Arm(name, warm, ALGORITHMS[algorithm][1] | settings, fork=True)
+
+
+def _rows(query: str, arms: Sequence[Arm]) -> Sequence[Row[Any]]:
+    with reading() as connection:
+        return connection.execute(text(query), {"names": [arm.name for arm in arms]}).all()
+
+
+def tune(warm: str, rates: Sequence[float], jobs: int) -> dict[str, float]:
+    arms = {(key, one): _fork(warm, key, one, 0, "validation") for key in ALGORITHMS for one in rates}
+    run_arms(list(arms.values()), jobs)
+    found = {key: statistics.fmean(by_round(arm.name, "pass_at_1")[-1].values()) for key, arm in arms.items()}
+    print_table(
+        ["Validation pass@1", *(f"Rate {one:g}" for one in rates)],
+        ([title, *(f"{found[key, one]:.1%}" for one in rates)] for key, (title, _) in ALGORITHMS.items()),
+    )
+    return {key: max(rates, key=lambda one, key=key: found[key, one]) for key in ALGORITHMS}
+
+
+def _plot(path: Path, arms: dict[str, list[Arm]], start: Items, tested: dict[str, list[Items]]) -> None:
+    figure, (left, right) = reporting.panels(
+        "Training reward, mean of the seeds", "Test pass@1, 95% intervals"
+    )
+    for (key, (title, _)), colour in zip(ALGORITHMS.items(), reporting.COLOURS, strict=False):
+        rewards = [Estimate(reward) for (reward,) in _rows(_REWARDS, arms[key])]
+        reporting.curve(left, range(1, len(rewards) + 1), rewards, title, colour)
+    left.set_xlabel("Update")
+    left.xaxis.get_major_locator().set_params(integer=True)
+    left.legend(frameon=False, fontsize=9)
+    ends = {ALGORITHMS[key][0]: over_seeds_and_items(runs) for key, runs in tested.items()}
+    reporting.intervals(right, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
+    reporting.save(figure, path)
+
+
+def report(warm: str, arms: dict[str, list[Arm]], path: Path) -> None:
+    start = by_round(warm, "test_pass_at_1")[0]
+    tested = {key: [by_round(arm.name, "test_pass_at_1")[-1] for arm in runs] for key, runs in arms.items()}
+    rows = [["Warm start", rate(mean(start)), "", "", ""]]
+    for key, runs in tested.items():
+        gain = over_seeds_and_items([minus(run, start) for run in runs])
+        lead = over_seeds_and_items(list(map(minus, runs, tested["grpo"])))
+        seeds = ", ".join(f"{100 * statistics.fmean(run.values()):.1f}" for run in runs)
+        whole = rate(over_seeds_and_items(runs))
+        rows.append([ALGORITHMS[key][0], whole, seeds, points(gain), "" if key == "grpo" else points(lead)])
+    print_table(["", "Test pass@1", "By seed", "Points over the warm start", "Points over GRPO"], rows)
+    rows = []
+    for key, runs in arms.items():
+        (count, *fallbacks, errors), title = _rows(_USAGE, runs)[0], ALGORITHMS[key][0]
+        shares = [f"{one / count:.1%}" if title.startswith("DepGPO") else "" for one in fallbacks]
+        rows.append([title, f"{count / len(runs):,.0f}", errors, *shares])
+    fell_back = ("Fell back: no relevant write", "Equal credit", "Incomplete trace")
+    print_table(["", "Trajectories in a run", "Errors", *fell_back], rows)
+    _plot(path, arms, start, tested)
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    options = parser(__doc__, "depgpo-study")
+    options.add_argument("--rates", type=float, nargs="+", default=[4e-4, 1e-3])
+    options.add_argument("--seeds", type=int, default=3)
+    args = options.parse_args(words)
+    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
+    run_arms([Arm(args.name, "depgpo-study", settings, rounds=0)], 1)
+    arms = {
+        key: [_fork(args.name, key, best, seed + 1, "test") for seed in range(args.seeds)]
+        for key, best in tune(args.name, args.rates, args.jobs).items()
+    }
+    run_arms([arm for runs in arms.values() for arm in runs], args.jobs)
+    report(args.name, arms, plot_path(args, "rewards"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+import random
+
+import pytest
+
+from lineal.recipes.loading import load_recipe
+from studies import depgpo, queen
+from studies.reporting import over_seeds_and_items
+
+
+def test_the_interval_covers_the_truth_when_seeds_and_items_both_vary():
+    rng, covered, widths = random.Random(0), 0, []
+    for _ in range(400):
+        items = {str(item): rng.gauss(0, 0.2) for item in range(40)}
+        seeds = [rng.gauss(0.1, 0.03) for _ in range(3)]
+        found = over_seeds_and_items(
+            [{item: own + seed + rng.gauss(0, 0.05) for item, own in items.items()} for seed in seeds]
+        )
+        covered += found.low < 0.1 < found.high
+        widths.append(found.high - found.low)
+    assert 0.93 < covered / 400 < 0.99 and sum(widths) / 400 < 0.2
+
+
+def test_queens_arms_all_differ_and_share_a_seed_and_a_budget():
+    recipes = []
+    for arm in queen.arms("study", "queen-endgames", {}).values():
+        recipes.append(recipe := load_recipe("queen-endgames", arm.settings))
+        rounds = recipe.rounds if arm.rounds is None else arm.rounds
+        steps, main = recipe.seeding.train.steps + rounds * recipe.train.steps, recipes[0]
+        assert steps == main.seeding.train.steps + 7 * main.train.steps
+        assert (recipe.seed, recipe.held_out) == (main.seed, main.held_out)
+    assert len({recipe.model_dump_json() for recipe in recipes}) == 6
+
+
+def test_queens_arms_need_steps():
+    with pytest.raises(SystemExit, match="equal budgets"):
+        queen.arms("study", "queen-paper", {})
+
+
+def test_each_algorithm_is_a_recipe_of_its_own():
+    recipes = [load_recipe("depgpo-study", settings) for _, settings in depgpo.ALGORITHMS.values()]
+    assert len({recipe.model_dump_json() for recipe in recipes}) == 5
