@@ -26,7 +26,9 @@ def load_component(name: str, role: str, built_in: Mapping[str, Any]) -> Any:
     except (ImportError, AttributeError, SyntaxError) as error:
         raise InputError(f"The {role} {name!r} cannot be loaded: {error}.") from None
     if not callable(found):
-        raise InputError(f"The {role} {name!r} is a {type(found).__name__}, not a function or a class.")
+        raise InputError(
+            f"The {role} {name!r} is of the type {type(found).__name__}, not a function or a class."
+        )
     return found
 
 

@@ -36,8 +36,8 @@ def files(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mixed(lineal, files):
     given = ("--games", files / "games.pgn", "--puzzles", files / "puzzles.csv")
-    lineal("run", "queen-smoke", "--name", "mixed", "--rounds", 2, *given, *tiny.flags(tiny.QUEEN))
-    return "mixed"
+    lineal("run", "queen-smoke", "--name", "from-files", "--rounds", 2, *given, *tiny.flags(tiny.QUEEN))
+    return "from-files"
 
 
 def test_each_round_makes_the_next_pawn_from_the_one_before(queen, lineal, sql):

@@ -106,7 +106,8 @@ def test_a_checkpoint_loads_without_the_database_or_the_store(lineal, sql, queen
     record = json.loads((tmp_path / queen / "lineage.json").read_text())
     assert [item["label"] for item in record["rounds"]] == ["Pawn-1", "Pawn-2", "Pawn-3"]
     [answer] = sql(f"""SELECT a.*, r.recipe FROM answers a JOIN rounds r ON r.id = round_id
-                       JOIN experiments e ON e.head_id = r.id WHERE e.name = '{queen}'
+                       JOIN metrics m USING (round_id, suite) JOIN experiments e ON e.head_id = r.id
+                       WHERE e.name = '{queen}' AND m.name = 'no_mistake'
                        ORDER BY r.id, fen LIMIT 1""")
     greedy = revise_recipe(answer["recipe"], {"sampling.temperature": 0}).sampling
     assert QueenModel.load(tmp_path / queen).explain([answer["fen"]], [0], greedy)[0].text == answer["text"]

@@ -60,7 +60,7 @@ def test_rows_changed_by_hand_are_named_and_no_others(smoke, write):
         ("edges", edge.source_id, f"exists (target_id {edge.target_id}, kind {edge.kind})"),
     }
     assert 3 == alone.differing < alone.checked < whole.checked
-    edit = f"UPDATE steps SET reply_ids = reply_ids || 7 WHERE trajectory_id = {write.trajectory_id}"
+    edit = f"UPDATE steps SET reply_ids[1] = 7 WHERE trajectory_id = {write.trajectory_id} AND step = 0"
     assert ("trajectories", write.trajectory_id, "content_hash") in named(replay(smoke, edits=[edit]))
     with pytest.raises(InputError, match="not of round 0"):
         replay(smoke, 0, only=write.trajectory_id)

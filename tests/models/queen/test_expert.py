@@ -69,7 +69,7 @@ def test_a_saved_expert_gives_the_same_states_also_through_a_recipe(tmp_path):
 
 def test_a_users_encoder_is_built_saved_and_loaded_by_its_name(tmp_path, monkeypatch):
     (tmp_path / "own_encoder.py").write_text(
-        "from lineal.models.queen.expert import Expert\nclass Own(Expert): ...\nother = 1\n"
+        "from lineal.models.queen.expert import Expert\nclass Own(Expert): ...\nclass other: ...\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     save_encoder(build_encoder(EncoderSettings(kind="own_encoder:Own")), tmp_path / "saved")
