@@ -99,7 +99,7 @@ def report(warm: str, arms: dict[str, list[Arm]], path: Path) -> None:
 
 def main(words: Sequence[str] | None = None) -> None:
     options = parser(__doc__, "depgpo-study")
-    options.add_argument("--rates", type=float, nargs="+", default=[4e-4, 1e-3])
+    options.add_argument("--rates", type=float, nargs="+", default=[3e-4, 6e-4, 1.2e-3])
     options.add_argument("--seeds", type=int, default=3)
     args = options.parse_args(words)
     settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
