@@ -1,5 +1,6 @@
 """Where shards run on this machine: in the flow's own process, or in a pool of them."""
 
+import contextvars
 import multiprocessing
 import os
 import threading
@@ -55,7 +56,12 @@ class LocalProcesses(ProcessPoolTaskRunner):
     def __init__(self, max_workers: int) -> None:
         super().__init__(max_workers, initializer=_end_with_parent)
 
+    def _forward_subprocess_messages(self) -> None:
+        """Its thread lacks the session's settings, and would start a Prefect server of its own for them."""
+        self._session.run(super()._forward_subprocess_messages)
+
     def __enter__(self) -> Self:
+        self._session = contextvars.copy_context()
         super().__enter__()
         assert self._subprocess_message_queue is not None
         # A worker may die holding this queue's lock. Python would then wait at exit, for ever, to flush it.

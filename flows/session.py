@@ -14,6 +14,7 @@ from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
     PREFECT_CLIENT_MAX_RETRIES,
+    PREFECT_LOCAL_STORAGE_PATH,
     temporary_settings,
 )
 from prefect.states import Crashed
@@ -60,7 +61,10 @@ def prefect_session() -> Iterator[None]:
     """Flows and clients inside this block use the workspace's Prefect, which is started if need be."""
     workspace = current_workspace()
     found = prefect_environment(workspace)
-    settings: dict[Any, object] = {PREFECT_API_URL: found["PREFECT_API_URL"]}
+    settings: dict[Any, object] = {
+        PREFECT_API_URL: found["PREFECT_API_URL"],
+        PREFECT_LOCAL_STORAGE_PATH: workspace.folder("prefect") / "storage",  # Failed runs' errors go there.
+    }
     if secret := found.get("PREFECT_API_AUTH_STRING"):
         settings[PREFECT_API_AUTH_STRING] = secret
         settings[PREFECT_CLIENT_MAX_RETRIES] = 1  # The embedded server does not come back by itself.

@@ -1,8 +1,11 @@
 import os
 import sys
+import time
 
 import psutil
 import pytest
+from prefect import get_client, tags
+from prefect.client.schemas.filters import TaskRunFilter
 
 from lineal.flows import shards
 from lineal.methods.errors import InputError, Outage, RunError
@@ -25,11 +28,25 @@ def test_outages_are_tried_again_within_the_budget(sql, tmp_path):
     assert len(list(tmp_path.glob("a-0-*"))) == 1
 
 
+def completed_in_prefect(claim, stage, expected):
+    """Task runs reach the server as events, a little late."""
+    tagged = TaskRunFilter(
+        tags={"all_": [f"{claim.round_id}-{stage}"]}, state={"type": {"any_": ["COMPLETED"]}}
+    )
+    with get_client(sync_client=True) as client:
+        for _ in range(300):
+            if (count := len(client.read_task_runs(task_run_filter=tagged))) >= expected:
+                break
+            time.sleep(0.1)
+    return count
+
+
 def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, monkeypatch):
     def stages():
         toy_stage(claim, "a", 4, tmp_path, {1: ["dies"]})
         toy_stage(claim, "b", 6, tmp_path, {0: ["outage"], 2: ["twice"]})
-        toy_stage(claim, "c", 6, tmp_path)
+        with tags(f"{claim.round_id}-c"):
+            toy_stage(claim, "c", 6, tmp_path)
         with pytest.raises(InputError, match="has changed"):
             toy_stage(claim, "d", 1, tmp_path, {0: ["bad input"]})
         monkeypatch.setattr(shards, "MOST_LOSSES", 1)
@@ -38,6 +55,8 @@ def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, m
 
     with toy_round(workers=2) as (claim, in_flow):
         in_flow(stages)
+        assert completed_in_prefect(claim, "c", 6) == 6
+    assert not any("create_app" in " ".join(child.cmdline()) for child in psutil.Process().children())
     (first, _), (second, before), (third, after) = (stored(sql, claim, stage) for stage in "abc")
     assert (first, second, third) == ([*range(4)], [*range(6)], [*range(6)])
     assert len(before | after) <= 2 and os.getpid() not in before | after
