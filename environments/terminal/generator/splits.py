@@ -1,5 +1,6 @@
 """Draws the tasks of each split, and the demonstrations, from seeded task families."""
 
+import posixpath
 import random
 import shutil
 import tempfile
@@ -87,11 +88,15 @@ def generate_tasks(settings: GeneratorSettings, folder: Path) -> None:
 def script(blueprint: Blueprint, settings: GeneratorSettings, rng: random.Random) -> list[Move]:
     """One imperfect way through a task."""
     solved = not blueprint.mistakes or rng.random() >= settings.mistakes
-    moves = []
+    moves, here = [], "/app"
     for move in blueprint.solution if solved else rng.choice(blueprint.mistakes):
         if rng.random() < settings.detours:
-            moves.append(rng.choice([Move("pwd", "/app\n"), Move(f"echo {rng.choice(WORDS)} > /tmp/notes")]))
+            moves.append(
+                rng.choice([Move("pwd", f"{here}\n"), Move(f"echo {rng.choice(WORDS)} > /tmp/notes")])
+            )
         moves.append(move)
+        if move.shell.startswith("cd "):
+            here = posixpath.normpath(posixpath.join(here, move.shell.removeprefix("cd ")))
     return moves
 
 
