@@ -111,7 +111,9 @@ def _show(report: "Evaluation") -> None:
     "--legal", is_flag=True, help="Also report decoding that is held to legal moves, apart from raw."
 )
 @click.option("--references", is_flag=True, help="Also grade Stockfish and a random mover.")
-@click.option("--pgn", type=click.Path(path_type=Path), metavar="FILE", help="Write the rating's games here.")
+@click.option(
+    "--pgn", type=click.Path(path_type=Path), metavar="FILE", help="A new file for the rating's games."
+)
 @set_option
 @json_option
 def eval_command(checkpoint: str, settings: tuple[str, ...], as_json: bool, **options: Any) -> None:

@@ -102,6 +102,8 @@ def _checked_parts(only: Collection[str], checkpoint: Checkpoint, pgn: Path | No
         raise InputError("The PGN holds the rating's games. Add --only strength, or leave out --pgn.")
     if pgn and (pgn.is_dir() or not pgn.parent.is_dir()):
         raise InputError(f"The games cannot be written to {pgn}. Name a file in a folder that exists.")
+    if pgn and os.path.lexists(pgn):
+        raise InputError(f"{pgn} exists, and --pgn would replace it. Name a new file.")
     return parts
 
 
@@ -146,9 +148,6 @@ def evaluate(
     if idle := [key for key in flatten(overrides or {}) if not within(key, READ_KEYS)]:
         raise InputError(f"{idle[0]} has no effect on an evaluation, which reads {', '.join(READ_KEYS)}.")
     parts, this = _checked_parts(only, checkpoint, pgn), _round_of(checkpoint)
-    inputs = (*paths.get("games", ()), *checkpoint.recipe.sources.games)
-    if pgn and os.path.realpath(pgn) in map(os.path.realpath, inputs):
-        raise InputError(f"{pgn} is a source of positions, and --pgn would replace it. Name another file.")
     report = Evaluation(checkpoint.name, this.id, checkpoint.recipe.held_out.nodes)
     decodings = (False, True) if legal else (False,)
 

@@ -38,7 +38,7 @@ def test_it_claims_one_name_and_leaves_no_file_out(wheel):
     assert packed == {f"lineal/{path.relative_to(ROOT)}" for path in files if "__pycache__" not in path.parts}
 
 
-def test_it_runs_a_round_and_makes_a_schedule_outside_the_checkout(wheel, tmp_path):
+def test_it_runs_both_methods_and_makes_a_schedule_outside_the_checkout(wheel, tmp_path):
     """The new environment borrows this one's libraries, but not its editable Lineal."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     (site,) = tmp_path.glob("env/lib/*/site-packages")
@@ -56,5 +56,7 @@ def test_it_runs_a_round_and_makes_a_schedule_outside_the_checkout(wheel, tmp_pa
     command = ("-m", "lineal.cli.main")
     status = python(*command, "run", "queen-smoke", "--name", "wheel", "--json", *tiny.flags(tiny.QUEEN))
     assert json.loads(status)["head"]["label"] == "Pawn-2"
+    status = python(*command, "run", "depgpo-smoke", "--name", "wheel-terminal", "--json")
+    assert json.loads(status)["head"]["label"] == "Policy-1"
     assert "0 3 1 1 *" in python(*command, "schedule", "wheel", "--cron", "0 3 1 1 *", "--rounds", "2")
     python(*command, "schedule", "wheel", "--remove")

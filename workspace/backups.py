@@ -59,6 +59,8 @@ def _new_folder(target: Path) -> Iterator[Path]:
     try:
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{target} exists. Give a new folder for the backup.")
+        if os.path.ismount(target):
+            raise InputError(f"{target} is a mount point. Give a new folder in it, such as {target}/lineal.")
         partial.mkdir(mode=0o700, parents=True)
         (partial / _BLOBS).mkdir()
         yield partial

@@ -101,6 +101,7 @@ def test_the_rating_comes_from_stored_games(lineal, queen, sql, tmp_path, no_wei
     assert len(notes) == sum(raw["fallbacks"].values())
 
     no_weights()
+    assert "would replace it" in lineal(*asked, "--pgn", pgn, expect=2).stderr
     assert lineal(*asked, "--json").json == report
     anchors = {
         f"ladder.opponents.{n}.rating": match["anchor"] + 100 for n, match in enumerate(raw["matches"])
