@@ -16,7 +16,7 @@ from lineal.environments.terminal.task import load_task, task_folders
 from lineal.lineage.depgpo.stored import depgpo_recipe, load_trajectory
 from lineal.methods.depgpo.audit import Counterfactuals, Findings, findings, necessary_share
 from lineal.methods.depgpo.settings import CreditSettings, SandboxSettings
-from lineal.methods.errors import InputError
+from lineal.methods.errors import InputError, Outage
 from lineal.recipes.depgpo import DepGPORecipe
 from lineal.recipes.keys import flatten
 from lineal.recipes.loading import revise_recipe
@@ -33,6 +33,8 @@ _NOT_AGAIN = "its steps did not pass when run again"
 @dataclass(frozen=True)
 class Audit:
     trajectories: int
+    instructions: list[str]
+    """Of each trajectory, in the order of the weight shares."""
     left_out: dict[str, str]
     steps: int
     undecided: int
@@ -60,6 +62,7 @@ def _audit(work: Callable[[T], _Outcome], items: Sequence[T], credit: CreditSett
     shares = [necessary_share(one) for one in audited]
     return Audit(
         trajectories=len(audited),
+        instructions=[one.evidence.instruction for one in audited],
         left_out=left_out,
         steps=sum(len(one.shells) for one in audited),
         undecided=sum(needed is None for one in audited for needed in one.necessary),
@@ -75,23 +78,26 @@ def _audit(work: Callable[[T], _Outcome], items: Sequence[T], credit: CreditSett
 def _stored(trajectory_id: int) -> _Outcome:
     """Runs it in its own round's sandbox, unless its audit is stored."""
     found, name = load_trajectory(trajectory_id), str(trajectory_id)
-    steps = found.trajectory.steps
+    shells, tokens = zip(
+        *((step.shell, len(step.turn.reply)) for step in found.trajectory.steps), strict=True
+    )
     with reading() as connection:
         known = read_audits(connection, [trajectory_id])
+    necessary: Sequence[bool | None] | None = known.get(trajectory_id)
     if trajectory_id not in known:
+        sandbox, cache = depgpo_recipe(found.round).sandbox, current_workspace().folder("sandbox")
         try:
             task = load_task(Path(found.group.path))
-        except InputError as error:
+            if task.content_hash != found.group.sha256:
+                return name, f"its task {found.group.path} has changed since"
+            necessary = necessary_steps(task, [shell or "" for shell in shells], sandbox, cache)
+        except (InputError, Outage) as error:
             return name, str(error)
-        if task.content_hash != found.group.sha256:
-            return name, f"its task {found.group.path} has changed since"
-        sandbox, cache = depgpo_recipe(found.round).sandbox, current_workspace().folder("sandbox")
-        known[trajectory_id] = necessary_steps(task, [step.shell or "" for step in steps], sandbox, cache)
-        with database().begin() as connection:
-            write_audit(connection, trajectory_id, known[trajectory_id])
-    if (necessary := known[trajectory_id]) is None:
+        if None not in (necessary or ()):  # A missing reward may be an outage, so it is asked for again.
+            with database().begin() as connection:
+                write_audit(connection, trajectory_id, necessary)
+    if necessary is None:
         return name, _NOT_AGAIN
-    shells, tokens = [step.shell for step in steps], [len(step.turn.reply) for step in steps]
     return Counterfactuals(name, found.trajectory.evidence, shells, tokens, necessary)
 
 
@@ -105,7 +111,7 @@ def audit(
 ) -> Audit:
     """Audits up to `most` different passing trajectories of the head's branch, or of one round on it.
 
-    Each result is stored at once and never run again, so other `settings` under `credit` cost no sandbox.
+    Each whole result is stored and reused, so other `settings` under `credit` cost no sandbox.
     """
     given = flatten(settings or {})
     if other := [key for key in given if not key.startswith("credit.") or key == "credit.rules"]:
@@ -143,11 +149,12 @@ def audit_solutions(
             if not (steps := split_steps(task.solution or "")):
                 return place.name, "it has no solution script"
             _, verdict = run_steps(task, steps, limits, cache, with_solution=True)
-        except InputError as error:
+            if verdict.reward is None or verdict.reward < 1:
+                return place.name, verdict.error or f"split into steps, it scores {verdict.reward:g}"
+            necessary = necessary_steps(task, steps, limits, cache, with_solution=True)
+        except (InputError, Outage) as error:
             return place.name, str(error)
-        if verdict.reward is None or verdict.reward < 1:
-            return place.name, verdict.error or f"its solution scores {verdict.reward:g}, split into steps"
-        if (necessary := necessary_steps(task, steps, limits, cache, with_solution=True)) is None:
+        if necessary is None:
             return place.name, _NOT_AGAIN
         return Counterfactuals(place.name, verdict.evidence, steps, [1] * len(steps), necessary)
 

@@ -7,25 +7,33 @@ there on its training tasks.
 from collections.abc import Sequence
 from pathlib import Path
 
+from lineal.environments.terminal.task import task_folders
 from lineal.flows.audit import Audit, audit, audit_solutions
 from lineal.methods.depgpo.audit import MISSES
-from lineal.methods.errors import LinealError
-from lineal.methods.statistics import mean_estimate
-from lineal.recipes.keys import parse_settings
+from lineal.methods.errors import RunError
+from lineal.methods.statistics import Estimate
 from studies import reporting
-from studies.arms import Arm, parser, plot_path, run_arms
-from studies.reporting import points, print_table, rate
+from studies.arms import as_command, parser, plot_path, positive, run_arms
+from studies.depgpo import warm_start
+from studies.reporting import mean, points, pooled, print_table, rate
 
 
 def _part(count: int, whole: int) -> str:
     return f"{count} of {whole} ({count / whole:.1%})" if whole else ""
 
 
+def _by_instruction(found: Audit, shares: Sequence[float]) -> Estimate:
+    return mean(pooled(zip(found.instructions, shares, strict=True)))
+
+
 def report(title: str, found: Audit) -> None:
     for name, reason in found.left_out.items():
         print(f"Left out {name}: {reason}")
+    if not found.trajectories:
+        raise RunError(f"{title}: all were left out.")
     rules, needed = found.rules.values(), found.rules["paper"].necessary
-    print(f"\n{title}: {found.trajectories}, with {found.steps} steps, of which {needed} are necessary.\n")
+    print(f"\n{title}: {found.trajectories}, with {found.steps} steps, of which {needed} are necessary.")
+    print(f"Without {found.undecided} others, the verifier gave no reward.\n")
     gains = (
         [ours - flat for ours, flat in zip(one.weight_shares, found.grpo_weight_shares, strict=True)]
         for one in rules
@@ -36,8 +44,8 @@ def report(title: str, found: Audit) -> None:
         ["Necessary steps with credit", "", *(_part(one.with_credit, needed) for one in rules)],
         ["... of those that write lines", "", *writing],
         ["Necessary steps with weight", "All", *(_part(one.with_weight, needed) for one in rules)],
-        ["Weight on necessary steps", *(rate(mean_estimate(one)) for one in shares)],
-        ["... in points over GRPO", "", *(points(mean_estimate(one)) for one in gains)],
+        ["Weight on necessary steps", *(rate(_by_instruction(found, one)) for one in shares)],
+        ["... in points over GRPO", "", *(points(_by_instruction(found, one)) for one in gains)],
         ["Fell back to GRPO", "", *(_part(one.fallbacks, found.trajectories) for one in rules)],
     ]
     rows += [
@@ -54,31 +62,30 @@ def _plot(path: Path, audits: dict[str, Audit]) -> None:
     for one, found in zip(axes, audits.values(), strict=True):
         shares = (found.grpo_weight_shares, *(rules.weight_shares for rules in found.rules.values()))
         names = ("GRPO", "The paper's rules", "Extended rules")
-        reporting.intervals(one, dict(zip(names, map(mean_estimate, shares), strict=True)))
+        reporting.intervals(
+            one, dict(zip(names, (_by_instruction(found, own) for own in shares), strict=True))
+        )
     reporting.save(figure, path)
 
 
 def main(words: Sequence[str] | None = None) -> None:
     options = parser(__doc__, "depgpo-study")
-    options.add_argument("--most", type=int, default=250, help="generated trajectories")
+    options.add_argument("--most", type=positive, default=250, help="generated trajectories")
     options.add_argument("--tasks", type=Path, help="a folder of Terminal-Bench or Harbor tasks")
     args = options.parse_args(words)
-    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
-    policy = Arm(f"{args.name}-audited", args.name, {"evaluation.splits": []}, fork=True)
-    run_arms([Arm(args.name, "depgpo-study", settings, rounds=0)], 1)
-    run_arms([policy], 1)
-    try:
-        audits = {"Generated trajectories": audit(policy.name, most=args.most, workers=args.jobs)}
-        if args.tasks:
-            audits["Solutions"] = audit_solutions(args.tasks, workers=args.jobs)
-    except LinealError as error:
-        raise SystemExit(str(error)) from None
-    for title, found in audits.items():
-        if not found.trajectories:
-            raise SystemExit(f"{title}: all were left out. {next(iter(found.left_out.values()))}")
-        report(title, found)
+    if args.tasks:
+        task_folders(args.tasks)  # Refuses a wrong folder now.
+    warm = warm_start(args)
+    policy = warm.fork("audited", {"evaluation.splits": []})
+    run_arms([warm])
+    run_arms([policy])
+    audits = {"Generated trajectories": audit(policy.name, most=args.most, workers=args.jobs)}
+    report(*next(iter(audits.items())))
+    if args.tasks:
+        audits["Solutions"] = audit_solutions(args.tasks, workers=args.jobs)
+        report("Solutions", audits["Solutions"])
     _plot(plot_path(args, "audit"), audits)
 
 
 if __name__ == "__main__":
-    main()
+    as_command(main)

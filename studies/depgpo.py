@@ -4,6 +4,7 @@ Each algorithm tries the same rates under seed 0, and keeps the one that does be
 Only then is it run with the other seeds, and measured on the test tasks.
 """
 
+import argparse
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +12,22 @@ from typing import Any
 
 from sqlalchemy import Row, text
 
+from lineal.methods.errors import InputError
 from lineal.methods.statistics import Estimate
 from lineal.recipes.keys import parse_settings
 from lineal.workspace.database import reading
 from studies import reporting
-from studies.arms import Arm, Items, by_round, parser, plot_path, run_arms
-from studies.reporting import mean, minus, over_seeds_and_items, points, print_table, rate
+from studies.arms import Arm, Items, as_command, by_round, parser, plot_path, positive, run_arms
+from studies.reporting import (
+    mean,
+    minus,
+    over_seeds_and_items,
+    points,
+    pooled,
+    print_table,
+    rate,
+    within_bounds,
+)
 
 ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("GRPO", {"algorithm.name": "grpo"}),
@@ -39,10 +50,23 @@ WHERE g.split = 'train' AND g.draw = 0 AND r.id IN ({_ON_BRANCH})
 GROUP BY r.number, g.batch ORDER BY r.number, g.batch"""
 
 
-def _fork(warm: str, algorithm: str, learning_rate: float, seed: int, split: str) -> Arm:
+def warm_start(args: argparse.Namespace) -> Arm:
+    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
+    return Arm(args.name, args.recipe, settings, rounds=0)
+
+
+def _fork(warm: Arm, algorithm: str, learning_rate: float, seed: int, split: str) -> Arm:
     settings = {"seed": seed, "update.rate": learning_rate, "evaluation.splits": [split]}
-    name = f"{warm}-{algorithm}-{learning_rate:g}-{seed}"
-    return Arm(name, warm, ALGORITHMS[algorithm][1] | settings, fork=True)
+    return warm.fork(f"{algorithm}-{learning_rate:g}-{seed}", ALGORITHMS[algorithm][1] | settings)
+
+
+def _passing(experiment: str, metric: str, number: int = -1) -> Items:
+    """By instruction."""
+    with reading() as connection:
+        instructions = dict(connection.execute(text("SELECT sha256, instruction FROM tasks")).all())
+    if not (by_task := by_round(experiment, metric)[number]):
+        raise InputError(f"{experiment} has no {metric}. Set generator.validation and generator.test.")
+    return pooled((instructions[task], share) for task, share in by_task.items())
 
 
 def _rows(query: str, arms: Sequence[Arm]) -> Sequence[Row[Any]]:
@@ -50,7 +74,7 @@ def _rows(query: str, arms: Sequence[Arm]) -> Sequence[Row[Any]]:
         return connection.execute(text(query), {"names": [arm.name for arm in arms]}).all()
 
 
-def tune(warm: str, rates: Sequence[float], jobs: int) -> dict[str, float]:
+def tune(warm: Arm, rates: Sequence[float], jobs: int) -> dict[str, float]:
     arms = {(key, one): _fork(warm, key, one, 0, "validation") for key in ALGORITHMS for one in rates}
     run_arms(list(arms.values()), jobs)
     found = {key: statistics.fmean(by_round(arm.name, "pass_at_1")[-1].values()) for key, arm in arms.items()}
@@ -71,20 +95,20 @@ def _plot(path: Path, arms: dict[str, list[Arm]], start: Items, tested: dict[str
     left.set_xlabel("Update")
     left.xaxis.get_major_locator().set_params(integer=True)
     left.legend(frameon=False, fontsize=9)
-    ends = {ALGORITHMS[key][0]: over_seeds_and_items(runs) for key, runs in tested.items()}
+    ends = {ALGORITHMS[key][0]: within_bounds(over_seeds_and_items(runs)) for key, runs in tested.items()}
     reporting.intervals(right, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
     reporting.save(figure, path)
 
 
-def report(warm: str, arms: dict[str, list[Arm]], path: Path) -> None:
-    start = by_round(warm, "test_pass_at_1")[0]
-    tested = {key: [by_round(arm.name, "test_pass_at_1")[-1] for arm in runs] for key, runs in arms.items()}
+def report(warm: Arm, arms: dict[str, list[Arm]], path: Path) -> None:
+    start = _passing(warm.name, "test_pass_at_1", 0)
+    tested = {key: [_passing(arm.name, "test_pass_at_1") for arm in runs] for key, runs in arms.items()}
     rows = [["Warm start", rate(mean(start)), "", "", ""]]
     for key, runs in tested.items():
         gain = over_seeds_and_items([minus(run, start) for run in runs])
         lead = over_seeds_and_items(list(map(minus, runs, tested["grpo"])))
         seeds = ", ".join(f"{100 * statistics.fmean(run.values()):.1f}" for run in runs)
-        whole = rate(over_seeds_and_items(runs))
+        whole = rate(within_bounds(over_seeds_and_items(runs)))
         rows.append([ALGORITHMS[key][0], whole, seeds, points(gain), "" if key == "grpo" else points(lead)])
     print_table(["", "Test pass@1", "By seed", "Points over the warm start", "Points over GRPO"], rows)
     rows = []
@@ -100,17 +124,18 @@ def report(warm: str, arms: dict[str, list[Arm]], path: Path) -> None:
 def main(words: Sequence[str] | None = None) -> None:
     options = parser(__doc__, "depgpo-study")
     options.add_argument("--rates", type=float, nargs="+", default=[3e-4, 6e-4, 1.2e-3])
-    options.add_argument("--seeds", type=int, default=3)
+    options.add_argument("--seeds", type=positive, default=3)
     args = options.parse_args(words)
-    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
-    run_arms([Arm(args.name, "depgpo-study", settings, rounds=0)], 1)
+    run_arms([warm := warm_start(args)])
+    for metric in ("pass_at_1", "test_pass_at_1"):
+        _passing(warm.name, metric, 0)
     arms = {
-        key: [_fork(args.name, key, best, seed + 1, "test") for seed in range(args.seeds)]
-        for key, best in tune(args.name, args.rates, args.jobs).items()
+        key: [_fork(warm, key, best, seed + 1, "test") for seed in range(args.seeds)]
+        for key, best in tune(warm, args.rates, args.jobs).items()
     }
     run_arms([arm for runs in arms.values() for arm in runs], args.jobs)
-    report(args.name, arms, plot_path(args, "rewards"))
+    report(warm, arms, plot_path(args, "rewards"))
 
 
 if __name__ == "__main__":
-    main()
+    as_command(main)

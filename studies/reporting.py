@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 from lineal.methods.statistics import Estimate, mean_estimate
 from studies.arms import Items
 
-COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 
 
 def mean(items: Items) -> Estimate:
@@ -37,6 +37,20 @@ def over_seeds_and_items(runs: Sequence[Items]) -> Estimate:
     freedom = variance**2 / sum(part**2 / free for part, free in parts)
     half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
     return Estimate(value, value - half, value + half, len(items))
+
+
+def within_bounds(share: Estimate) -> Estimate:
+    if share.low is None or share.high is None:
+        return share
+    return Estimate(share.value, max(0.0, share.low), min(1.0, share.high), share.count)
+
+
+def pooled(values: Iterable[tuple[str, float]]) -> Items:
+    """The mean for each key. Tasks with one instruction are too alike to count as independent."""
+    grouped: dict[str, list[float]] = {}
+    for key, value in values:
+        grouped.setdefault(key, []).append(value)
+    return {key: statistics.fmean(group) for key, group in grouped.items()}
 
 
 def minus(first: Items, second: Items) -> Items:

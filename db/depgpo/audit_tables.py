@@ -3,7 +3,7 @@
 from sqlalchemy import BigInteger, Boolean, ForeignKeyConstraint, Integer, Table
 
 from lineal.db.depgpo import trace_tables as _traced  # noqa: F401  The view below needs its tables.
-from lineal.db.schema import link, metadata, optional, required, stamp, view
+from lineal.db.schema import link, metadata, required, stamp, view
 
 audits = Table(
     "audits",
@@ -19,7 +19,7 @@ step_audits = Table(
     metadata,
     required("trajectory_id", BigInteger, "The trajectory.", primary_key=True),
     required("step", Integer, "The step.", primary_key=True),
-    optional("necessary", Boolean, "Whether the reward fell without it; none if the verifier gave none."),
+    required("necessary", Boolean, "Whether the reward fell without it."),
     ForeignKeyConstraint(["trajectory_id"], ["audits.trajectory_id"]),
     ForeignKeyConstraint(["trajectory_id", "step"], ["steps.trajectory_id", "steps.step"]),
     comment="Evidence: what leaving one step out did to the reward.",

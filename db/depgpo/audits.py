@@ -8,7 +8,7 @@ from sqlalchemy.dialects.postgresql import insert
 from lineal.db.bulk import copy_rows
 from lineal.db.depgpo.audit_tables import audits, step_audits
 
-Necessity = list[bool | None] | None
+Necessity = Sequence[bool | None] | None
 """For each step; None for a trajectory that did not pass again."""
 
 _PASSING = text("""

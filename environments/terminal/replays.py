@@ -7,6 +7,7 @@ from lineal.environments.terminal.episode import Episode
 from lineal.environments.terminal.results import StepResult, Verdict
 from lineal.environments.terminal.task import Task
 from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.errors import Outage
 
 
 def run_steps(
@@ -27,18 +28,20 @@ def necessary_steps(
 ) -> list[bool | None] | None:
     """For each step, whether the reward falls without it, or None where the verifier then gave no reward.
 
-    The whole result is None if the steps do not pass when run again. Two steps that can each replace the
-    other are both unnecessary by this test.
+    The whole result is None if the steps do not pass when run again; if they get no reward at all, that is
+    an `Outage`. Two steps that can each replace the other are both unnecessary by this test.
     """
 
-    def reward(kept: Sequence[str]) -> float | None:
-        return run_steps(task, kept, settings, cache_dir, False, with_solution)[1].reward
+    def verdict(kept: Sequence[str]) -> Verdict:
+        return run_steps(task, kept, settings, cache_dir, False, with_solution)[1]
 
-    whole = reward(steps)
-    if whole is None or whole <= 0:
+    again = verdict(steps)
+    if (whole := again.reward) is None:
+        raise Outage(f"Its steps got no reward when run again: {again.error}")
+    if whole < 1:
         return None
     rewards = (
-        reward([*steps[:place], *steps[place + 1 :]]) if step.strip() else whole
+        verdict([*steps[:place], *steps[place + 1 :]]).reward if step.strip() else whole
         for place, step in enumerate(steps)
     )
     return [None if without is None else without < whole for without in rewards]

@@ -16,7 +16,7 @@ from lineal.methods.depgpo.weights import step_weights
 
 Miss = Literal[
     "lowest_step", "server_source", "untraced_lines", "directory", "mode", "other_file_change",
-    "service", "cd", "no_traced_effect",
+    "service", "cd", "no_traced_effect", "incomplete_trace",
 ]  # fmt: skip
 MISSES: dict[Miss, str] = {
     "lowest_step": "has credit, but the least of its trajectory, so its weight is 0",
@@ -28,6 +28,7 @@ MISSES: dict[Miss, str] = {
     "service": "started a process that the verifier did not look at",
     "cd": "moved the shell",
     "no_traced_effect": "left no trace, as with a variable, a function or a wait",
+    "incomplete_trace": "is part of a trace with a gap",
 }
 
 
@@ -63,6 +64,7 @@ class Findings:
     necessary: int
     with_credit: int
     with_weight: int
+    """After a fallback that is every step."""
     writing_lines: int
     writing_lines_with_credit: int
     weight_share: float | None
@@ -76,6 +78,8 @@ class Findings:
 
 def _miss(evidence: Evidence, credit: Credit, step: int) -> Miss:
     """Of a step without credit."""
+    if evidence.incomplete:
+        return "incomplete_trace"
     own = {command.index for command in evidence.commands if command.step == step}
     lines = [line for index in own for line in credit.commands[index].lines]
     servers = {row.command for row in evidence.processes}

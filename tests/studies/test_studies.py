@@ -2,9 +2,12 @@ import random
 
 import pytest
 
+from lineal.methods.errors import InputError
 from lineal.recipes.loading import load_recipe
-from studies import depgpo, queen
+from studies import arms, depgpo
+from studies import queen as queen_study
 from studies.reporting import over_seeds_and_items
+from tests import tiny
 
 
 def test_the_interval_covers_the_truth_when_seeds_and_items_both_vary():
@@ -22,20 +25,34 @@ def test_the_interval_covers_the_truth_when_seeds_and_items_both_vary():
 
 def test_queens_arms_all_differ_and_share_a_seed_and_a_budget():
     recipes = []
-    for arm in queen.arms("study", "queen-endgames", {}).values():
+    for arm in queen_study.arms("study", "queen-endgames", {}).values():
         recipes.append(recipe := load_recipe("queen-endgames", arm.settings))
         rounds = recipe.rounds if arm.rounds is None else arm.rounds
         steps, main = recipe.seeding.train.steps + rounds * recipe.train.steps, recipes[0]
         assert steps == main.seeding.train.steps + 7 * main.train.steps
         assert (recipe.seed, recipe.held_out) == (main.seed, main.held_out)
-    assert len({recipe.model_dump_json() for recipe in recipes}) == 6
+    assert len({recipe.model_dump_json() for recipe in recipes}) == 7
 
 
 def test_queens_arms_need_steps():
-    with pytest.raises(SystemExit, match="equal budgets"):
-        queen.arms("study", "queen-paper", {})
+    with pytest.raises(InputError, match="equal budgets"):
+        queen_study.arms("study", "queen-paper", {})
 
 
 def test_each_algorithm_is_a_recipe_of_its_own():
     recipes = [load_recipe("depgpo-study", settings) for _, settings in depgpo.ALGORITHMS.values()]
     assert len({recipe.model_dump_json() for recipe in recipes}) == 5
+
+
+def test_a_fork_runs_and_is_reported_and_a_changed_recipe_is_refused(queen, sql, tmp_path, capsys):
+    main = arms.Arm(queen, "queen-smoke", tiny.QUEEN | {"rounds": 2})
+    fork = main.fork("control", {"rules.depth": 0, "rounds": 1})
+    arms.run_arms([main, fork])
+    queen_study.report({queen_study.MAIN: main, "Control": fork}, tmp_path / "plot.png")
+    [end] = sql(f"""SELECT value FROM metrics JOIN experiments e ON head_id = round_id
+                    WHERE e.name = '{fork.name}' AND metrics.name = 'no_mistake'""")
+    [row] = [line for line in capsys.readouterr().out.splitlines() if "Control (stopped at Pawn-2)" in line]
+    assert row.split(" | ")[2].startswith(f"{end['value']:.1%}")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(InputError, match=r"rules\.depth: 0 -> 2"):
+        arms.run_arms([main.fork("control", {"rules.depth": 2})])

@@ -2,8 +2,11 @@ import shutil
 
 import pytest
 
+from lineal.environments.terminal.task import load_task
 from lineal.flows import audit as auditing
-from tests.environments.terminal.making import write_task
+from lineal.methods.depgpo.settings import SandboxSettings
+from lineal.methods.errors import Outage
+from tests.environments.terminal.making import READS_OUT, write_task
 
 SERVER = """printf '%s\\n' 'use IO::Socket::INET;' \\
   '$s = IO::Socket::INET->new(LocalAddr => "127.0.0.1:8100", Listen => 1); exit if fork;' \\
@@ -59,6 +62,16 @@ def test_solutions_show_each_kind_of_miss_and_which_the_extended_rules_close(lin
     assert [paper[key] for key in counts] == [9, 5, 4, 5, 4]
     assert paper["weight_share"] == 1
     assert found["grpo_weight_share"] == pytest.approx((3 / 4 + 2 / 3 + 1 + 1) / 4)
+
+
+def test_a_verifier_that_gives_no_reward_decides_nothing(lineal, tmp_path):
+    files = {"solution/solve.sh": "touch key\necho done > out.txt"}
+    write_task(tmp_path, f"[ -e key ] || exit; {READS_OUT}", files=files)
+    found = lineal("audit", "--tasks", tmp_path, "--json").json
+    assert [step["necessary"] for step in found["rules"]["paper"]["steps"]] == [None, True]
+    assert (found["undecided"], found["rules"]["paper"]["necessary"]) == (1, 1)
+    with pytest.raises(Outage, match="no reward"):
+        auditing.necessary_steps(load_task(tmp_path), ["pwd"], SandboxSettings(), tmp_path / "cache")
 
 
 def test_the_table_names_the_misses_and_an_audit_of_nothing_fails(lineal, tasks):
