@@ -1,6 +1,7 @@
 """Turns the rules' decisions into rows. The writer and replay both use these, so they cannot drift apart."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, Table
@@ -79,6 +80,11 @@ def example_values(decision: Decision) -> Values:
     }
 
 
+def _copy_values(connection: Connection, table: Table, rows: Iterator[Values]) -> None:
+    if first := next(rows, None):
+        copy_rows(connection, table, list(first), ([*row.values()] for row in itertools.chain([first], rows)))
+
+
 def write_decisions(
     connection: Connection, round_id: int, chains: Sequence[tuple[int, Sequence[Decision]]]
 ) -> None:
@@ -87,7 +93,7 @@ def write_decisions(
     root_ids = iter(reserve_ids(connection, roots, len(every)))
     child_ids = iter(reserve_ids(connection, children, sum(len(decision.children) for decision in every)))
     merge_ids = iter(reserve_ids(connection, merges, sum(decision.merge is not None for decision in every)))
-    rows: dict[Table, list[Values]] = {table: [] for table in (roots, children, merges, claims, examples)}
+    rows: dict[Table, list[Values]] = {table: [] for table in (roots, children, merges, examples)}
     for sample_id, chain in chains:
         came_from = None
         for decision in chain:
@@ -115,8 +121,6 @@ def write_decisions(
                         **merge_values(decision),
                     }
                 )
-            for number, claim in enumerate(decision.claims):
-                rows[claims].append({"root_id": root_id, "number": number, **claim_values(claim)})
             if decision.example is not None:
                 rows[examples].append(
                     {
@@ -128,5 +132,11 @@ def write_decisions(
                 )
             came_from = None if decision.recurse_into is None else own[decision.recurse_into]
     for table, written in rows.items():
-        if written:
-            copy_rows(connection, table, list(written[0]), (list(row.values()) for row in written))
+        _copy_values(connection, table, iter(written))
+    # Most rows are claims. Made on the way, they are stored by Postgres while Python makes the next.
+    made = (
+        {"root_id": root["id"], "number": number, **claim_values(claim)}
+        for root, decision in zip(rows[roots], every, strict=True)
+        for number, claim in enumerate(decision.claims)
+    )
+    _copy_values(connection, claims, made)
