@@ -77,6 +77,8 @@ class SourceSettings(Settings):
     """Stockfish's nodes a move in own games. Those start from positions of the other sources."""
     own_game_plies: int = Field(80, ge=1, le=10_000)
     """The length of those games."""
+    decisive: bool = False
+    """Give the teacher and the rounds only positions where a mistake is possible, apart from own games."""
 
 
 class HeldOutSettings(Settings):

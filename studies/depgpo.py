@@ -123,7 +123,7 @@ def report(warm: Arm, arms: dict[str, list[Arm]], path: Path) -> None:
 
 def main(words: Sequence[str] | None = None) -> None:
     options = parser(__doc__, "depgpo-study")
-    options.add_argument("--rates", type=float, nargs="+", default=[3e-4, 6e-4, 1.2e-3])
+    options.add_argument("--rates", type=float, nargs="+", default=[6e-4, 1.2e-3, 2.4e-3])
     options.add_argument("--seeds", type=positive, default=3)
     args = options.parse_args(words)
     run_arms([warm := warm_start(args)])

@@ -7,10 +7,17 @@ from typing import Any
 from lineal.methods.queen.explanation import CANDIDATES
 from lineal.recipes.models import TrainSettings
 from lineal.recipes.queen import MergerSettings, QueenRecipe, TeacherSettings
-from lineal.tasks.queen.inputs import memory, own_roots, starts, trains_expert
+from lineal.tasks.queen.inputs import DECISIVE_POOL, memory, own_roots, starts, trains_expert
 
 _INSTRUCTION_TOKENS = 700
 """About what a chat model's instructions and the spelt-out position take."""
+_LEGAL_MOVES = 40
+"""A middlegame's. A large sample has fewer on average."""
+
+
+def _screening(recipe: QueenRecipe) -> int:
+    """Searches for each position wanted, to find one where a mistake is possible."""
+    return DECISIVE_POOL * (1 + _LEGAL_MOVES) if recipe.sources.decisive else 0
 
 
 def _model(recipe: QueenRecipe) -> dict[str, Any]:
@@ -42,7 +49,8 @@ def _first_round(recipe: QueenRecipe) -> dict[str, Any]:
     taught, stages = recipe.seeding.positions, recipe.curriculum.stages
     plies = recipe.rules.line_plies if recipe.teacher.kind == "chat" else recipe.teacher.template.line_plies
     return {
-        "engine_searches_at_most": taught * (2 + plies) + recipe.expert.positions * trains_expert(recipe),
+        "engine_searches_at_most": taught * (2 + plies + _screening(recipe))
+        + recipe.expert.positions * trains_expert(recipe),
         "curriculum_steps_at_most": sum(recipe.curriculum.steps[stage - 1] for stage in stages),
         "seeding_steps_at_most": recipe.seeding.train.total_steps(taught),
         **_calls("teacher", recipe.teacher, taught, 0),
@@ -60,7 +68,7 @@ def _later_round(recipe: QueenRecipe) -> dict[str, Any]:
     return {
         "explanations": {"least": positions * (1 + CANDIDATES) + recipe.held_out.positions, "most": most},
         "generated_tokens_at_most": most * tokens,
-        "engine_searches_at_most": positions * searches * (rules.depth + 1),
+        "engine_searches_at_most": positions * (searches * (rules.depth + 1) + _screening(recipe)),
         "engine_nodes_a_search": recipe.engine.nodes,
         "training_steps_at_most": recipe.train.total_steps(positions),
         **_calls("merger", recipe.merger, merges, CANDIDATES * tokens),

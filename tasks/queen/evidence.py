@@ -27,6 +27,8 @@ from lineal.workspace.settings import Workspace, current_workspace
 
 _UNSAVED_NODES = 50_000_000
 """About a minute of one engine's work: results are stored at least this often."""
+_REMEMBERED = 100_000
+"""Results that are kept in memory. Older ones are read from Postgres again."""
 
 
 class StoredEngine:
@@ -39,6 +41,8 @@ class StoredEngine:
             self.id = register_engine(connection, pool.identity, pool.name)
 
     def search(self, searches: Sequence[Search]) -> list[Lines]:
+        if len(self._known) > _REMEMBERED:
+            self._known.clear()
         wanted = [canonical(search) for search in searches]
         if unknown := [search for search in wanted if search not in self._known]:
             with reading() as connection:

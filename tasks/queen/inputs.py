@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from lineal.models.memory import Estimate
 
 Pin = tuple[str, str, str]
+DECISIVE_POOL = 6
+"""Candidates drawn for each decisive position wanted. A mistake is possible in about 3 of 10 pawn endings."""
 FILE_KINDS: tuple[Kind, ...] = ("games", "puzzles", "positions")
 _PROMPT_TOKENS, _ANSWER_TOKENS = 128, 256
 """Generous lengths of a prompt, and of the answer to a curriculum question."""

@@ -25,7 +25,7 @@ from lineal.methods.queen.scores import Search
 from lineal.recipes.components import component_identity, load_component
 from lineal.recipes.queen import QueenRecipe
 from lineal.tasks.queen.evidence import stored_engine
-from lineal.tasks.queen.inputs import FILE_KINDS, content_of, static_shares
+from lineal.tasks.queen.inputs import DECISIVE_POOL, FILE_KINDS, content_of, static_shares
 from lineal.tasks.rounds import commit_shard, done_shards, load_round, round_task
 from lineal.workspace.database import database, reading
 from lineal.workspace.progress import progress
@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 
 _REPEATS = 2000
 """A generator that repeats itself this often in a row has run dry."""
-_DECISIVE_POOL = 6
-"""Candidates drawn for each decisive position wanted. A mistake is possible in about 3 of 10 pawn endings."""
 
 
 def queen_round(claim: Claim) -> tuple[Round, QueenRecipe]:
@@ -52,6 +50,7 @@ def source_id(kind: str, sha256: str, origin: Path | str) -> int:
 class Drawing:
     def __init__(self, this: Round, recipe: QueenRecipe, purpose: Purpose) -> None:
         self.recipe, self.purpose, self.seed = recipe, purpose, derive_seed(this.seed, "draw", purpose)
+        self.round_seed = this.seed
         with reading() as connection:
             self.taken = set(held_out(connection, this.id))
             self.pinned = {identity for _, identity, _ in pinned_components(connection, this.id)}
@@ -146,17 +145,17 @@ class Drawing:
             del shares[kind]
 
 
-def _decisive(drawn: list[Drawn], count: int, recipe: QueenRecipe) -> list[Drawn]:
+def _decisive(drawing: Drawing, count: int, nodes: int) -> list[Drawn]:
+    drawn = list(drawing.draw(count * DECISIVE_POOL))
+    random.Random(drawing.round_seed).shuffle(drawn)
     chosen: list[Drawn] = []
     with (
-        stored_engine(recipe.engine) as engine,
-        progress("Held-out positions where a mistake is possible", count) as advance,
+        stored_engine(drawing.recipe.engine) as engine,
+        progress("Positions where a mistake is possible", count) as advance,
     ):
         for begin in range(0, len(drawn), 64):
             part = drawn[begin : begin + 64]
-            chances = settle(
-                [random_mover(item.fen, recipe.held_out.nodes) for item in part], {Search: engine.provide}
-            )
+            chances = settle([random_mover(item.fen, nodes) for item in part], {Search: engine.provide})
             found = [item for item, chance in zip(part, chances, strict=True) if chance != 1][
                 : count - len(chosen)
             ]
@@ -191,13 +190,9 @@ def hold_out(claim: Claim) -> None:
     this, recipe = queen_round(claim)
     if done_shards(claim, "draw held_out"):
         return
-    count = recipe.held_out.positions
-    drawn = list(
-        Drawing(this, recipe, "held_out").draw(count * (_DECISIVE_POOL if recipe.held_out.decisive else 1))
-    )
-    if recipe.held_out.decisive:
-        random.Random(this.seed).shuffle(drawn)
-        drawn = _decisive(drawn, count, recipe)
+    count, drawing = recipe.held_out.positions, Drawing(this, recipe, "held_out")
+    nodes = recipe.held_out.nodes
+    drawn = _decisive(drawing, count, nodes) if recipe.held_out.decisive else drawing.draw(count)
     _store(claim, "held_out", count, drawn)
 
 
@@ -205,5 +200,8 @@ def hold_out(claim: Claim) -> None:
 def draw_positions(claim: Claim, purpose: Purpose, count: int) -> int:
     """Returns how many the round has for that purpose."""
     if not done_shards(claim, f"draw {purpose}"):
-        _store(claim, purpose, count, Drawing(*queen_round(claim), purpose).draw(count))
+        this, recipe = queen_round(claim)
+        drawing, decisive = Drawing(this, recipe, purpose), purpose == "roots" and recipe.sources.decisive
+        drawn = _decisive(drawing, count, recipe.engine.nodes) if decisive else drawing.draw(count)
+        _store(claim, purpose, count, drawn)
     return _count(claim, purpose)

@@ -7,7 +7,12 @@ import chess.pgn
 import pytest
 
 from lineal.flows.session import prefect_session
+from lineal.methods.queen.grading import random_mover
+from lineal.methods.queen.needs import settle
 from lineal.methods.queen.positions import position_key
+from lineal.methods.queen.scores import Search
+from lineal.recipes.queen import EngineSettings
+from lineal.tasks.queen.evidence import stored_engine
 from lineal.workspace.mirror import mlflow_client
 from tests import tiny
 
@@ -85,6 +90,22 @@ def test_held_out_positions_never_become_examples(queen, sql):
     held = keys("samples", f"{of_queen} AND purpose = 'held_out'")
     assert len(held) == 12
     assert not held & (keys("roots", of_queen) | keys("samples", f"{of_queen} AND purpose <> 'held_out'"))
+
+
+def test_decisive_sources_give_only_positions_where_a_mistake_is_possible(queen, lineal, sql):
+    decisive = {"sources.decisive": True, "sources.shares.own_games": 0, "engine.nodes": 100}
+    lineal("fork", queen, "decisive", "--at", 0, *tiny.flags(decisive))
+    lineal("run", "--name", "decisive", "--rounds", 1)
+
+    def chances(experiment):
+        rows = sql(f"""
+            SELECT fen FROM samples JOIN experiment_rounds USING (round_id)
+            WHERE experiment = '{experiment}' AND round_number = 1 AND purpose = 'roots'""")
+        with stored_engine(EngineSettings()) as engine:
+            return settle([random_mover(row["fen"], 100) for row in rows], {Search: engine.provide})
+
+    assert len(found := chances("decisive")) == tiny.QUEEN["round.roots"] and max(found) < 1
+    assert max(chances(queen)) == 1
 
 
 def test_examples_lead_back_to_their_game_ply_or_puzzle(mixed, files, sql):

@@ -66,12 +66,12 @@ def test_solutions_show_each_kind_of_miss_and_which_the_extended_rules_close(lin
 
 def test_a_verifier_that_gives_no_reward_decides_nothing(lineal, tmp_path):
     files = {"solution/solve.sh": "touch key\necho done > out.txt"}
-    write_task(tmp_path, f"[ -e key ] || exit; {READS_OUT}", files=files)
-    found = lineal("audit", "--tasks", tmp_path, "--json").json
+    task = write_task(tmp_path / "task", f"[ -e key ] || exit; {READS_OUT}", files=files)
+    found = lineal("audit", "--tasks", task, "--json").json
     assert [step["necessary"] for step in found["rules"]["paper"]["steps"]] == [None, True]
     assert (found["undecided"], found["rules"]["paper"]["necessary"]) == (1, 1)
     with pytest.raises(Outage, match="no reward"):
-        auditing.necessary_steps(load_task(tmp_path), ["pwd"], SandboxSettings(), tmp_path / "cache")
+        auditing.necessary_steps(load_task(task), ["pwd"], SandboxSettings(), tmp_path / "cache")
 
 
 def test_the_table_names_the_misses_and_an_audit_of_nothing_fails(lineal, tasks):
