@@ -26,7 +26,7 @@ from lineal.workspace.database import database, reading
 from lineal.workspace.settings import Workspace, current_workspace
 
 _UNSAVED_NODES = 50_000_000
-"""About a minute of one engine's work: results are stored at least this often."""
+"""About a minute of one engine's work: results are stored about this often."""
 _REMEMBERED = 100_000
 """Results that are kept in memory. Older ones are read from Postgres again."""
 
@@ -37,12 +37,14 @@ class StoredEngine:
     def __init__(self, pool: EnginePool) -> None:
         self.pool = pool
         self._known: dict[Search, Lines] = {}
+        self._unsaved: dict[Search, Lines] = {}
+        self._unsaved_nodes, self._deferring = 0, False
         with database().begin() as connection:
             self.id = register_engine(connection, pool.identity, pool.name)
 
     def search(self, searches: Sequence[Search]) -> list[Lines]:
         if len(self._known) > _REMEMBERED:
-            self._known.clear()
+            self._known = dict(self._unsaved)
         wanted = [canonical(search) for search in searches]
         if unknown := [search for search in wanted if search not in self._known]:
             with reading() as connection:
@@ -53,12 +55,27 @@ class StoredEngine:
             part = missing[begin : begin + size]
             found = self.pool.search([search._replace(fen=f"{search.fen} 1") for search in part])
             results = dict(zip(part, found, strict=True))
-            with database().begin() as connection:
-                # No wait for the disk. The shard's own commit comes later, and flushes these too.
-                connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
-                write_searches(connection, self.id, results)
             self._known |= results
+            self._unsaved |= results
+            self._unsaved_nodes += sum(search.nodes * search.lines for search in part)
+            if not self._deferring or self._unsaved_nodes >= _UNSAVED_NODES / 2:
+                self._save()
         return [self._known[search] for search in wanted]
+
+    def _save(self) -> None:
+        with database().begin() as connection:
+            # No wait for the disk. The shard's own commit comes later, and flushes these too.
+            connection.exec_driver_sql("SET LOCAL synchronous_commit = off")
+            write_searches(connection, self.id, self._unsaved)
+        self._unsaved, self._unsaved_nodes = {}, 0
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Stores results in few large writes. Commit what rests on them only after this block."""
+        self._deferring = True
+        yield
+        self._deferring = False
+        self._save()
 
     def provide(self, needs: Sequence[tuple[int, Search]]) -> list[Lines]:
         return self.search([search for _, search in needs])

@@ -77,7 +77,7 @@ def teach_shard(claim: Claim, number: int) -> None:
         recipe.context(),
     )
     rules = [seed_root(row.fen, this.seed, teacher, context, hints=recipe.teacher.hints) for row in drawn]
-    with stored_engine(recipe.engine) as engine:
+    with stored_engine(recipe.engine) as engine, engine.deferring():
         decisions = settle(rules, {Search: engine.provide, **_chat(this, "teacher", recipe.teacher)})
     _store(claim, number, drawn, [[decision] if decision else None for decision in decisions])
 
@@ -94,7 +94,7 @@ def mine_shard(claim: Claim, number: int) -> None:
     texts = text_provider(
         model, recipe.sampling, lambda index: derive_seed(this.seed, "text", drawn[index].number)
     )
-    with stored_engine(recipe.engine) as engine:
+    with stored_engine(recipe.engine) as engine, engine.deferring():
         providers = {Search: engine.provide, Text: texts, **_chat(this, "merger", recipe.merger)}
         chains = settle([mine(row.fen, context) for row in drawn], providers)
     _store(claim, number, drawn, chains)

@@ -151,6 +151,7 @@ def _decisive(drawing: Drawing, count: int, nodes: int) -> list[Drawn]:
     chosen: list[Drawn] = []
     with (
         stored_engine(drawing.recipe.engine) as engine,
+        engine.deferring(),
         progress("Positions where a mistake is possible", count) as advance,
     ):
         for begin in range(0, len(drawn), 64):
