@@ -20,6 +20,8 @@ from pathlib import Path
 from types import FrameType
 
 import psutil
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
 
 from benchmarks.generated_round import private_workspace
 from lineal.flows.run import run
@@ -114,7 +116,11 @@ def main() -> None:
     parser.add_argument("--home", type=Path, help="a workspace to keep")
     args = parser.parse_args()
     with private_workspace(args.home):
-        print(json.dumps({"roots": args.roots, "nodes": args.nodes, **measure(args.roots, args.nodes)}))
+        found = measure(args.roots, args.nodes)
+        # At exit they would call a server that has gone, and complain after the last line.
+        EventsWorker.drain_all(timeout=10)
+        APILogWorker.drain_all(timeout=10)
+    print(json.dumps({"roots": args.roots, "nodes": args.nodes, **found}))
 
 
 if __name__ == "__main__":
