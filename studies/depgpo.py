@@ -1,4 +1,4 @@
-"""Does dependency credit help? Five algorithms start from one warm start, on the same tasks and updates.
+"""Does dependency credit help? Six algorithms start from one warm start, on the same tasks and updates.
 
 Each algorithm tries the same rates under seed 0, and keeps the one that does best on the validation tasks.
 Only then is it run with the other seeds, and measured on the test tasks.
@@ -38,6 +38,7 @@ ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
         "DepGPO, no verifier filter",
         {"algorithm.name": "depgpo", "credit.verifier_filter": False},
     ),
+    "extended": ("DepGPO, extended rules", {"algorithm.name": "depgpo", "credit.rules": "extended"}),
 }
 _ON_BRANCH = "SELECT round_id FROM experiment_rounds WHERE experiment = ANY(:names) AND on_head_branch"
 _USAGE = f"""
@@ -48,6 +49,13 @@ _REWARDS = f"""
 SELECT avg(t.reward) FROM groups g JOIN trajectories t ON t.group_id = g.id JOIN rounds r ON r.id = g.round_id
 WHERE g.split = 'train' AND g.draw = 0 AND r.id IN ({_ON_BRANCH})
 GROUP BY r.number, g.batch ORDER BY r.number, g.batch"""
+
+_FAMILIES = f"""
+SELECT split_part(k.name, '-', 3), avg(t.reward)
+FROM groups g JOIN trajectories t ON t.group_id = g.id JOIN round_tasks k USING (round_id, split, task_id)
+WHERE g.split = 'test' AND g.round_id IN ({_ON_BRANCH} AND round_number = (
+    SELECT max(round_number) FROM experiment_rounds WHERE experiment = ANY(:names) AND on_head_branch))
+GROUP BY 1 ORDER BY 1"""
 
 
 def warm_start(args: argparse.Namespace) -> Arm:
@@ -67,6 +75,10 @@ def _passing(experiment: str, metric: str, number: int = -1) -> Items:
     if not (by_task := by_round(experiment, metric)[number]):
         raise InputError(f"{experiment} has no {metric}. Set generator.validation and generator.test.")
     return pooled((instructions[task], share) for task, share in by_task.items())
+
+
+def _by_family(arms: Sequence[Arm]) -> dict[str, float]:
+    return {row[0]: row[1] for row in _rows(_FAMILIES, arms)}
 
 
 def _rows(query: str, arms: Sequence[Arm]) -> Sequence[Row[Any]]:
@@ -111,6 +123,12 @@ def report(warm: Arm, arms: dict[str, list[Arm]], path: Path) -> None:
         whole = rate(within_bounds(over_seeds_and_items(runs)))
         rows.append([ALGORITHMS[key][0], whole, seeds, points(gain), "" if key == "grpo" else points(lead)])
     print_table(["", "Test pass@1", "By seed", "Points over the warm start", "Points over GRPO"], rows)
+    families = {"Warm start": _by_family([warm])}
+    families |= {ALGORITHMS[key][0]: _by_family(runs) for key, runs in arms.items()}
+    print_table(
+        ["Test pass@1", *(f"`{family}`" for family in families["Warm start"])],
+        ([title, *(f"{share:.0%}" for share in found.values())] for title, found in families.items()),
+    )
     rows = []
     for key, runs in arms.items():
         (count, *fallbacks, errors), title = _rows(_USAGE, runs)[0], ALGORITHMS[key][0]
