@@ -106,7 +106,7 @@ def _plot(path: Path, arms: dict[str, list[Arm]], start: Items, tested: dict[str
         reporting.curve(left, range(1, len(rewards) + 1), rewards, title, colour)
     left.set_xlabel("Update")
     left.xaxis.get_major_locator().set_params(integer=True)
-    left.legend(frameon=False, fontsize=9)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     ends = {ALGORITHMS[key][0]: within_bounds(over_seeds_and_items(runs)) for key, runs in tested.items()}
     reporting.intervals(right, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
     reporting.save(figure, path)
