@@ -38,9 +38,9 @@ def _prefect() -> str:
     if workspace.prefect_url is None:
         programs(workspace)
         return f"embedded; {_state('prefect')}"
-    from lineal.flows.session import prefect_session
+    from lineal.flows.session import prefect_connection
 
-    with prefect_session():
+    with prefect_connection():
         return masked(workspace.prefect_url)
 
 

@@ -57,14 +57,11 @@ def _check_shared(url: str) -> None:
 
 
 @contextmanager
-def prefect_session() -> Iterator[None]:
-    """Flows and clients inside this block use the workspace's Prefect, which is started if need be."""
+def prefect_connection() -> Iterator[None]:
+    """Clients inside this block use the workspace's Prefect, which is started if need be."""
     workspace = current_workspace()
     found = prefect_environment(workspace)
-    settings: dict[Any, object] = {
-        PREFECT_API_URL: found["PREFECT_API_URL"],
-        PREFECT_LOCAL_STORAGE_PATH: workspace.folder("prefect") / "storage",  # Failed runs' errors go there.
-    }
+    settings: dict[Any, object] = {PREFECT_API_URL: found["PREFECT_API_URL"]}
     if secret := found.get("PREFECT_API_AUTH_STRING"):
         settings[PREFECT_API_AUTH_STRING] = secret
         settings[PREFECT_CLIENT_MAX_RETRIES] = 1  # The embedded server does not come back by itself.
@@ -72,6 +69,15 @@ def prefect_session() -> Iterator[None]:
         if workspace.prefect_url:
             _check_shared(workspace.prefect_url)
         yield
+
+
+@contextmanager
+def prefect_session() -> Iterator[None]:
+    """A connection for flows, with a folder in the workspace for failed runs' errors."""
+    with prefect_connection():
+        storage = current_workspace().folder("prefect") / "storage"
+        with temporary_settings({PREFECT_LOCAL_STORAGE_PATH: storage}):
+            yield
 
 
 def experiment_tag(experiment: Row[Any]) -> str:
