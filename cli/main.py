@@ -12,6 +12,7 @@ import click
 
 from lineal.cli.variants import Variants
 from lineal.methods.errors import InputError, LinealError
+from lineal.methods.garbage import collect_less
 from lineal.methods.registry import built_in_methods
 from lineal.workspace.console import console_notes, plain
 from lineal.workspace.settings import masked
@@ -96,6 +97,7 @@ def lineal() -> None:
 
 
 def main() -> None:
+    collect_less()
     logging.raiseExceptions = False  # Otherwise Prefect reports each log batch that it cannot send.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Wind down as on Ctrl-C.
     try:

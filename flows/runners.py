@@ -20,6 +20,8 @@ from prefect import Task
 from prefect.context import hydrated_context, serialize_context
 from prefect.events.worker import EventsWorker
 
+from lineal.methods.garbage import collect_less
+
 Call = tuple[Any, ...]
 """A shard's arguments."""
 Ending = tuple[Call, Exception | None]
@@ -103,6 +105,7 @@ def visible_gpus() -> list[str]:
 
 def _serve(pipe: Any, gpu: str | None) -> None:
     """Answers each message: a packed shard, or a function to call."""
+    collect_less()
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -23,6 +23,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from lineal.flows.runners import FLUSH_SECONDS, Call, Ending, Runner, WorkerLost, pack, run_packed
 from lineal.methods.errors import InputError, Outage, RunError
+from lineal.methods.garbage import collect_less
 from lineal.recipes.base import RunnerSettings
 from lineal.workspace.settings import current_workspace
 
@@ -45,6 +46,9 @@ def check_shared(environment: Mapping[str, str], own_host: str, host: str) -> No
 
 class Worker:
     """The Ray actor that runs shards."""
+
+    def __init__(self) -> None:
+        collect_less()
 
     def prepare(self, environment: dict[str, str], own_host: str) -> None:
         """Sets the workspace's variables. Ray's `runtime_env` would write their passwords to its logs."""

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lineal.methods.errors import InputError, ProcessDied, RunError
+from lineal.methods.garbage import collect_less
 from lineal.models.weights import free_device
 
 P = ParamSpec("P")
@@ -157,6 +158,7 @@ def _join_group(rank: int, count: int, threads: int, folder: str) -> None:
 
 
 def _serve(rank: int, count: int, threads: int, folder: str, pipe: Connection) -> None:
+    collect_less()
     watcher = threading.Thread(target=_exit_with_parent, daemon=True)
     watcher.start()
 

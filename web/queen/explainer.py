@@ -17,6 +17,7 @@ import psutil
 from starlette.concurrency import run_in_threadpool
 
 from lineal.methods.errors import LinealError, RunError
+from lineal.methods.garbage import collect_less
 from lineal.tasks.queen.players import Checkpoint, Explained
 from lineal.workspace.console import console_notes
 from lineal.workspace.settings import masked
@@ -81,6 +82,7 @@ def _end_with(parent: BaseProcess) -> None:
 
 def _serve(pipe: Connection) -> None:
     """The child process. It answers each question with an `Explained`, or with why it cannot."""
+    collect_less()
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C reaches it too, and should print no traceback.
     threading.Thread(target=_end_with, args=[multiprocessing.parent_process()], daemon=True).start()
     models = LoadedModels()
