@@ -139,7 +139,10 @@ class Engine:
 
 
 class Engines:
-    """Up to `workers` processes of one engine, which share out jobs. They start when first needed."""
+    """Up to `workers` processes of one engine, which share out jobs. They start when first needed.
+
+    One starts at once, to show that the command works, unless an earlier start has given its `name`.
+    """
 
     def __init__(
         self,
@@ -148,6 +151,8 @@ class Engines:
         workers: int = 1,
         patience: float = PATIENCE,
         error_budget: int = ERROR_BUDGET,
+        *,
+        name: str = "",
     ) -> None:
         if workers < 1:
             raise InputError(f"An engine needs at least one worker, not {workers}.")
@@ -157,8 +162,10 @@ class Engines:
         self._error_budget = error_budget
         self._engines: list[Engine | None] = [None] * workers
         self._lock = threading.Lock()
-        self.name = ""
+        self.name = name
         self.restarts = 0
+        if name:
+            return
         try:
             self._engines[0] = self._start()
         except EngineFailure as failure:

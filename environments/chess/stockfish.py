@@ -11,7 +11,7 @@ import chess
 
 from lineal.environments.chess.engines import ERROR_BUDGET, PATIENCE, Engine, EngineFailure, Engines
 from lineal.methods.errors import InputError
-from lineal.methods.hashing import content_hash, file_hash
+from lineal.methods.hashing import content_hash, content_of
 from lineal.methods.queen.positions import final_score, read_fen
 from lineal.methods.queen.scores import Line, Lines, Score, Search
 
@@ -31,6 +31,8 @@ _REPORT = re.compile(
     r"info depth (?P<depth>\d+) .*?multipv (?P<rank>\d+) score (?P<unit>cp|mate) (?P<value>-?\d+)"
     r"(?P<notes>.*?) nodes (?P<nodes>\d+) .*?\bpv (?P<moves>.+)"
 )
+_names: dict[str, str] = {}
+"""The engines that have started, by identity. Many pools never search, and so need no process."""
 
 
 def find_stockfish(path: str | None = None) -> Path:
@@ -65,9 +67,10 @@ class EnginePool:
         self, path: Path, workers: int = 1, *, patience: float = PATIENCE, error_budget: int = ERROR_BUDGET
     ) -> None:
         program = find_stockfish(os.path.abspath(path))
-        self.identity = content_hash(file_hash(program), OPTIONS, NODES_PER_HASH_MB, SEARCH_VERSION)
-        self._engines = Engines([str(program)], OPTIONS, workers, patience, error_budget)
-        self.name = self._engines.name
+        self.identity = content_hash(content_of(program), OPTIONS, NODES_PER_HASH_MB, SEARCH_VERSION)
+        known = _names.get(self.identity, "")
+        self._engines = Engines([str(program)], OPTIONS, workers, patience, error_budget, name=known)
+        self.name = _names[self.identity] = self._engines.name
         self._workers = workers
 
     def __enter__(self) -> Self:

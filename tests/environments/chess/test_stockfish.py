@@ -141,6 +141,8 @@ def test_bounds_and_the_interrupted_iteration_are_not_used():
 def test_a_crashed_or_hung_engine_is_replaced(pool, fault):
     expected, before = pool.search([START]), children()
     with EnginePool(find_stockfish(None), 1, patience=2) as fragile:
+        assert children() == before, "a known engine starts only to search"
+        fragile.search([START])
         [engine] = [child for child in children() - before if "stockfish" in child.name()]
         engine.send_signal(fault)
         assert fragile.search([START]) == expected
@@ -152,6 +154,7 @@ def test_an_engine_that_keeps_failing_is_an_outage_and_the_pool_recovers(tmp_pat
     program = script(tmp_path / "engine", f'exec "{find_stockfish(None)}"')
     before = children()
     with EnginePool(program, 1, error_budget=2) as fragile:
+        fragile.search([START])
         working = program.read_text()
         script(program, "exit 1")
         [engine] = [child for child in children() - before if "stockfish" in child.name()]
