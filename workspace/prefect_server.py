@@ -44,6 +44,9 @@ def launch_prefect(workspace: Workspace) -> None:
             "PREFECT_SERVER_DATABASE_TIMEOUT": "120",
             "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "true",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "20",
+            # By default each state of each task is a transaction of its own.
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "100",
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
             "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
             "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
         }
