@@ -73,6 +73,7 @@ def doomed_node(cluster, program):
         node.kill_all_processes(check_alive=False)
 
 
+@pytest.mark.usefixtures("queen", "depgpo")
 @pytest.mark.parametrize(("method", "number", "program"), [("queen", 2, "stockfish"), ("depgpo", 1, "bwrap")])
 def test_two_nodes_give_the_local_dataset_although_one_is_killed(
     request, lineal, cluster, caplog, method, number, program

@@ -2,17 +2,15 @@ import shutil
 
 import pytest
 
-from lineal.flows.run import run
 from lineal.tasks.training_runs import checkout
 from tests.flows.depgpo.parts import rounds
 from tests.web.conftest import client, site  # noqa: F401  Fixtures.
 
 
 @pytest.fixture(scope="session")
-def smoke(workspace):
-    """The name of an experiment that has run depgpo-smoke."""
-    run("depgpo-smoke", name="terminal-smoke")
-    return "terminal-smoke"
+def smoke(depgpo):
+    """The session's run of depgpo-smoke, for files in which `depgpo` may name a module."""
+    return depgpo
 
 
 @pytest.fixture(scope="session")

@@ -116,10 +116,10 @@ def test_an_experiments_audit_is_stored_and_never_run_again(lineal, sql, smoke, 
     ("words", "message"),
     [
         ([], "Give either"),
-        (["terminal-smoke", "--tasks", "."], "Give either"),
-        (["terminal-smoke", "--round", 9], "has no round 9"),
-        (["terminal-smoke", "--set", "update.rate=1"], "cannot vary update.rate"),
-        (["terminal-smoke", "--set", "credit.bta=1"], "credit.bta"),
+        (["depgpo", "--tasks", "."], "Give either"),
+        (["depgpo", "--round", 9], "has no round 9"),
+        (["depgpo", "--set", "update.rate=1"], "cannot vary update.rate"),
+        (["depgpo", "--set", "credit.bta=1"], "credit.bta"),
     ],
 )
 def test_bad_input_is_named(lineal, smoke, words, message):
