@@ -1,5 +1,6 @@
 """Run with the released package: gives each method an abandoned branch and an unfinished round."""
 
+import gc
 import json
 import sys
 from unittest.mock import patch
@@ -9,6 +10,7 @@ from lineal.flows.run import run
 from lineal.lineage.rollback import rollback
 from lineal.methods.errors import RunError
 
+gc.set_threshold(2000, 10, 100)  # As `collect_less` does today.
 run_shards = shards.run_shards
 sample_batch = depgpo._sample_batch
 

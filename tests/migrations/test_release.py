@@ -11,7 +11,7 @@ import pytest
 
 from lineal.workspace.postgres import embedded_url
 from tests import tiny
-from tests.toy import LINEAL, ROOT
+from tests.toy import ROOT
 from tests.workspaces import another_workspace
 
 RELEASE = "27adc01"
@@ -19,6 +19,14 @@ METHODS = {"queen": tiny.QUEEN, "depgpo": {}}
 COLUMNS = """SELECT table_name::text, array_agg(quote_ident(column_name) ORDER BY ordinal_position)
              FROM information_schema.columns
              WHERE table_schema = 'public' AND table_name <> 'lineal_version' GROUP BY 1"""
+FINISH = """
+import lineal
+from lineal.methods.garbage import collect_less
+
+collect_less()
+lineal.run("queen-smoke", name="queen", rounds=3)  # The recipe has changed since, and must still resume.
+lineal.run(name="depgpo", rounds=3)
+"""
 
 
 def contents(connection, columns):
@@ -30,14 +38,17 @@ def contents(connection, columns):
     }
 
 
-def today(*arguments, expect=0):
-    done = subprocess.run([*LINEAL, *map(str, arguments), "--json"], capture_output=True, text=True)
-    assert done.returncode == expect, done.stderr
-    return json.loads(done.stdout) if done.stdout else done.stderr
+@pytest.fixture(scope="module")
+def today(lineal):
+    def call(*arguments, expect=0):
+        done = lineal(*arguments, "--json", expect=expect)
+        return done.json or done.stderr
+
+    return call
 
 
 @pytest.fixture(scope="module")
-def released(tmp_path_factory):
+def released(tmp_path_factory, today):
     """Gives what the release stored, and what the same columns hold after the upgrade."""
     archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
     if archive.returncode:
@@ -61,26 +72,34 @@ def released(tmp_path_factory):
         yield before, after
 
 
-def test_every_row_is_intact(released):
+def test_every_row_is_intact(released, today):
     before, after = released
     assert all(before[table] for table in ("examples", "merges", "commands", "step_credits", "round_funnel"))
     assert after == before
     assert today("workspace", "verify")["problems"] == []
 
 
-def test_an_id_that_names_two_things_is_refused(released):
+def test_an_id_that_names_two_things_is_refused(released, today):
     head = today("status", "queen")["head"]
     said = today("compare", f"queen@id:{head['id']}", "queen", expect=2)
     assert f"queen@round:{head['id']} or queen@checkpoint:{head['id']}" in said
     assert today("compare", f"queen@round:{head['id']}", "queen")["a"]["round_id"] == head["id"]
 
 
+@pytest.fixture(scope="module")
+def finished(released, today):
+    """Runs both to round 3, in a process that ends before their Prefect does. Gives the old statuses."""
+    statuses = {name: today("status", name) for name in METHODS}
+    done = subprocess.run([sys.executable, "-c", FINISH], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return statuses
+
+
 @pytest.mark.parametrize("name", METHODS)
-def test_it_finishes_replays_and_pairs_with_new_rounds(released, name):
-    old = today("status", name)
+def test_it_finishes_replays_and_pairs_with_new_rounds(finished, today, name):
+    old = finished[name]
     assert [item["state"] for item in old["rounds"]] == ["done", "done", "stopped"]
-    recipe = ["queen-smoke"] if name == "queen" else []  # It has changed since, and must still resume.
-    new = today("run", *recipe, "--name", name, "--rounds", 3)
+    new = today("status", name)
     assert [item["id"] for item in new["rounds"][:3]] == [item["id"] for item in old["rounds"]]
     assert [item["state"] for item in new["rounds"]] == ["done"] * 4
 
