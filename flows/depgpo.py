@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from sqlalchemy import Connection
+
 from lineal.db.depgpo.epochs import credit_figures, read_batch
 from lineal.db.locks import Claim
-from lineal.db.policy.groups import Draw
+from lineal.db.policy.groups import Draw, training_figures
 from lineal.environments.terminal.images.bases import sandbox_identity
 from lineal.environments.terminal.sandbox.doctor import sandbox_problems
 from lineal.flows.devices import advising, device_report
@@ -20,10 +22,10 @@ from lineal.models.weights import count_parameters, trainable
 from lineal.recipes.components import component_identity
 from lineal.recipes.depgpo import DepGPORecipe
 from lineal.tasks.depgpo.sampling import close_epoch, sample_groups
-from lineal.tasks.policy.checkpoints import record_divergence, record_times, store_checkpoint
+from lineal.tasks.policy.checkpoints import record_divergence, record_times, report_groups, store_checkpoint
 from lineal.tasks.policy.evaluation import plan_evaluation, record_pass_rate, report_pass_rate
 from lineal.tasks.policy.held_out import count_training_tasks, settle_held_out, task_components
-from lineal.tasks.policy.learner import resident_learner
+from lineal.tasks.policy.learner import advantage_course, resident_learner
 from lineal.tasks.policy.samplers import closing_samplers, rest_samplers
 from lineal.tasks.policy.task_sets import check_tasks, register_tasks, report_tasks
 from lineal.tasks.policy.updates import apply_update, open_epoch, plan_groups
@@ -68,14 +70,20 @@ def _train(claim: Claim) -> int:
     """For each batch: sample, verify and assign credit, then update the policy."""
     applied, updates = open_epoch(claim)
     free_gpus()
-    with advising(recipe_of(claim, DepGPORecipe), UPDATE), resident_learner(claim, read_batch) as learner:
+    course = advantage_course(read_batch)
+    with advising(recipe_of(claim, DepGPORecipe), UPDATE), resident_learner(claim, course) as learner:
         with progress("Policy updates", updates, applied) as advance:
             for number in range(applied + 1, updates + 1):
                 _sample_batch(claim, number)
                 free_gpus(rest_samplers)
-                apply_update(learner, number, credit_figures, last=number == updates)
+                apply_update(learner, number, _figures, last=number == updates)
                 advance(1)
-        return store_checkpoint(learner, credit_figures)
+        report_groups(learner)
+        return store_checkpoint(learner, _figures)
+
+
+def _figures(connection: Connection, round_id: int, batch: int | None) -> dict[str, float]:
+    return training_figures(connection, round_id, batch) | credit_figures(connection, round_id, batch)
 
 
 def _choose_sound_tasks(claim: Claim) -> None:

@@ -1,4 +1,4 @@
-"""The log-probabilities of chosen tokens, without ever holding more than a gigabyte of logits.
+"""Log-probabilities and other measures of chosen tokens, without ever holding more than a gigabyte of logits.
 
 Tensor names end in their dimensions: b for rows, t for tokens, n for chosen tokens, d for the model's width,
 and v for vocabulary.
@@ -7,6 +7,7 @@ and v for vocabulary.
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ _PROBES = (2.0**-20, 8.0, 2.0**60)
 
 AroundHead = Callable[[], AbstractContextManager[Any]]
 """Gives a context that must surround every call of the output head, such as one with hooks."""
+Measure = Callable[[Tensor, Tensor], Tensor]
+"""Maps some tokens' logits and their targets, such as labels, to a result for each token."""
 
 
 def _picked(logits_nv: Tensor, labels_n: Tensor, temperature: float) -> Tensor:
@@ -31,17 +34,17 @@ def _picked(logits_nv: Tensor, labels_n: Tensor, temperature: float) -> Tensor:
 
 
 def _in_pieces(
-    head: Callable[[Tensor], Tensor], vocabulary: int, hidden_nd: Tensor, labels_n: Tensor, temperature: float
+    head: Callable[[Tensor], Tensor], vocabulary: int, hidden_nd: Tensor, targets_n: Tensor, measure: Measure
 ) -> Tensor:
     """If there are several pieces, the backward pass computes the logits of each again."""
 
-    def piece(states: Tensor, labels: Tensor) -> Tensor:
-        return _picked(head(states), labels, temperature)
+    def piece(states: Tensor, targets: Tensor) -> Tensor:
+        return measure(head(states), targets)
 
     size = max(1, MOST_LOGITS // vocabulary)
-    if len(labels_n) <= size:
-        return piece(hidden_nd, labels_n)
-    pieces = zip(hidden_nd.split(size), labels_n.split(size), strict=True)
+    if len(targets_n) <= size:
+        return piece(hidden_nd, targets_n)
+    pieces = zip(hidden_nd.split(size), targets_n.split(size), strict=True)
     return torch.cat([checkpoint(piece, *one, use_reentrant=False) for one in pieces])
 
 
@@ -53,16 +56,30 @@ def chosen_logprobs(
     temperature: float = 1.0,
     around_head: AroundHead = nullcontext,
 ) -> Tensor:
-    """The log-probability of each label, after the input at its row and column in `chosen`.
+    """The log-probability of each label, after the input at its row and column in `chosen`."""
+    return measured(
+        model, inputs_bt, chosen, labels_n, partial(_picked, temperature=temperature), around_head
+    )
+
+
+def measured(
+    model: Any,
+    inputs_bt: Tensor,
+    chosen: tuple[Tensor, Tensor],
+    targets_n: Tensor,
+    measure: Measure,
+    around_head: AroundHead = nullcontext,
+) -> Tensor:
+    """Applies `measure` to the logits at the rows and columns in `chosen`.
 
     The model's own forward pass runs, so that its capping or scaling of logits holds.
     """
     head = model.get_output_embeddings()
     vocabulary = head.weight.shape[0]
-    if len(labels_n) * vocabulary <= MOST_LOGITS:
+    if len(targets_n) * vocabulary <= MOST_LOGITS:
         only = head.register_forward_pre_hook(lambda _, got: (got[0][chosen][None], *got[1:]), prepend=True)
         with only, around_head():
-            return _picked(model(input_ids=inputs_bt, use_cache=False).logits[0], labels_n, temperature)
+            return measure(model(input_ids=inputs_bt, use_cache=False).logits[0], targets_n)
 
     # The head's input is kept. Probes replace its output, to show what the model then does to logits.
     hidden = []
@@ -83,7 +100,7 @@ def chosen_logprobs(
             logits_nv = logits_nv * scale
         return logits_nv if cap is None else (logits_nv / cap).tanh() * cap
 
-    return _in_pieces(logits_of, vocabulary, hidden.pop(), labels_n, temperature)
+    return _in_pieces(logits_of, vocabulary, hidden.pop(), targets_n, measure)
 
 
 def _scale_and_cap(answers: Tensor, vocabulary: int, model_type: str) -> tuple[float, float | None]:

@@ -1,12 +1,13 @@
 """The recipe classes that an on-policy method extends, and their sections."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from lineal.methods.policy.advantages import SHARED_RULES
-from lineal.methods.policy.agents import AGENTS, Agent, AgentSettings
+from lineal.methods.policy.agents import AGENTS, Agent, AgentSettings, Tool, tools_of
 from lineal.methods.policy.algorithms import ObjectiveSettings
 from lineal.methods.policy.attempts import AdvantageRule
 from lineal.methods.policy.groups import Split
@@ -96,17 +97,37 @@ class UpdateSettings(Settings):
     """With several processes: `ddp` copies the model to each, `fsdp` shards weights and optimizer state."""
 
 
-class WarmStartSettings(Settings):
+class FineTuneSettings(Settings):
     """Round 0: fine-tuning on demonstrations. With none, a named model is taken as it is."""
+
+    training: TrainSettings = TrainSettings(rate=1e-5)
+
+
+class WarmStartSettings(FineTuneSettings):
+    """With demonstrations of your own."""
 
     files: tuple[Path, ...] = ()
     """ATIF trajectories and chat JSONL, or folders of them. They are added to the generated ones."""
     experiments: tuple[str, ...] = ()
     """Experiments, such as evaluations and imports, whose passing trajectories are added too."""
-    training: TrainSettings = TrainSettings(rate=1e-5)
 
 
-class RolloutSettings(Settings):
+class SamplerSettings(Settings):
+    """How an epoch samples, whatever its method."""
+
+    temperature: float = Field(1.0, gt=0, le=10)
+    """The temperature of sampling, and of the log-probabilities in the loss."""
+    precision: Precision = "fp32"
+    """The type of the weights while sampling."""
+    sampler: Literal["local", "vllm"] = "local"
+    """What writes the replies: Lineal's own decoder, with which runs repeat, or a vLLM server."""
+    vllm: VllmSettings = VllmSettings()
+    cache_gigabytes: float = Field(16.0, gt=0)
+    """The most memory for the local sampler's KV caches. Conversations that do not fit wait for others to
+    end. It changes only the rounding."""
+
+
+class RolloutSettings(SamplerSettings):
     """What an epoch samples. There is no top-k or top-p, under which the update's ratio would be wrong."""
 
     group_size: int = Field(8, ge=2, le=1024)
@@ -115,22 +136,12 @@ class RolloutSettings(Settings):
     """The groups in a batch."""
     updates: int | None = Field(None, ge=1, le=10**7)
     """Updates in an epoch; by default as many as it takes to go through the training tasks once."""
-    temperature: float = Field(1.0, gt=0, le=10)
-    """The temperature of sampling, and of the log-probabilities in the loss."""
     shard_size: int = Field(32, ge=1, le=4096)
     """Trajectories that are sampled together, each in a live sandbox, and stored at once. A group is
     never split."""
-    precision: Precision = "fp32"
-    """The type of the weights while sampling."""
-    sampler: Literal["local", "vllm"] = "local"
-    """What writes the replies: Lineal's own decoder, with which runs repeat, or a vLLM server."""
-    vllm: VllmSettings = VllmSettings()
     hindsight: bool = False
     """Store the scores that `hcapo` reads under any other rule too, for `replay`, `audit` or a rule of your
     own. It costs a forward pass for each trajectory with a reward."""
-    cache_gigabytes: float = Field(16.0, gt=0)
-    """The most memory for the local sampler's KV caches. Conversations that do not fit wait for others to
-    end. It changes only the rounding."""
     commands_at_once: int = Field(4, ge=1, le=1024)
     """How many of a shard's sandboxes work at the same time."""
     error_budget: float = Field(0.25, ge=0, le=1)
@@ -153,42 +164,50 @@ class EvaluationSettings(Settings):
     """Replaces `agent.max_steps` during evaluation."""
 
 
-class PolicyRecipe(Recipe):
+class Workload(NamedTuple):
+    """The sizes from which a recipe's memory is counted."""
+
+    context: int
+    """The most tokens in a sequence that is trained on."""
+    sampled_context: int
+    """The same for a sequence that is sampled, in training or in an evaluation."""
+    sampled: int
+    """The most sequences that are sampled together."""
+    trained: int
+    """The most sequences in an update."""
+    reference: bool
+    """Whether the learner holds the warm start's model too."""
+
+
+class EpochRecipe(Recipe):
     """Round 0 is a warm start. Each later round is an epoch, which samples batches and updates on them."""
 
-    ADVANTAGE_RULES: ClassVar[dict[str, AdvantageRule]] = SHARED_RULES
-    """The rules that `algorithm.advantage` can name."""
     RATES: ClassVar[dict[str, str]] = {"warm-start": "warm_start.training.rate", "epoch": "update.rate"}
     MERGER: ClassVar[str | None] = "lineal.models.policy.versions:write_merged"
-    HEADLINE: ClassVar[str] = "pass_at_1"
     FIXED: ClassVar[tuple[str, ...]] = ("decoder", "warm_start")
     OPERATIONAL: ClassVar[tuple[str, ...]] = (
         *Recipe.OPERATIONAL,
         "rollouts.cache_gigabytes",
-        "rollouts.commands_at_once",
-        "rollouts.error_budget",
         *(f"update.{key}" for key in ("micro_batch_tokens", *LAYOUT)),
         *(f"warm_start.training.{key}" for key in ("micro_batch", *LAYOUT)),
         "rollouts.vllm",
     )
+    CONTEXT_KEY: ClassVar[str]
+    """The key that sets `workload.context`."""
 
     decoder: DecoderSettings = DecoderSettings()
     lora: LoraSettings | None = None
-    agent: AgentSettings = AgentSettings()
-    warm_start: WarmStartSettings = WarmStartSettings()
-    rollouts: RolloutSettings = RolloutSettings()
-    algorithm: ObjectiveSettings = ObjectiveSettings()
+    warm_start: FineTuneSettings = FineTuneSettings()
+    rollouts: SamplerSettings = SamplerSettings()
     update: UpdateSettings = UpdateSettings()
-    evaluation: EvaluationSettings = EvaluationSettings()
 
     @property
-    def samples_exactly(self) -> bool:
-        """Whether the sampler's log-probabilities are the trainer's, so that no correction is needed."""
-        return self.rollouts.sampler == "local" and self.rollouts.precision == self.update.precision == "fp32"
+    def workload(self) -> Workload:
+        raise NotImplementedError("A method's recipe gives its sizes.")
 
-    @property
-    def scores_hindsight(self) -> bool:
-        return self.rollouts.hindsight or self.algorithm.resolved.advantage == "hcapo"
+    def tools(self) -> Sequence[Tool]:
+        """What the chat template offers the policy."""
+        return ()
 
     @model_validator(mode="after")
     def _server_has_one_user(self) -> Self:
@@ -200,6 +219,48 @@ class PolicyRecipe(Recipe):
                 "Set runner.workers = 1, and raise rollouts.shard_size"
             )
         return self
+
+
+class PolicyRecipe(EpochRecipe):
+    """Its epochs sample groups of an agent's trajectories, and learn from their advantages."""
+
+    ADVANTAGE_RULES: ClassVar[dict[str, AdvantageRule]] = SHARED_RULES
+    """The rules that `algorithm.advantage` can name."""
+    HEADLINE: ClassVar[str] = "pass_at_1"
+    OPERATIONAL: ClassVar[tuple[str, ...]] = (
+        *EpochRecipe.OPERATIONAL,
+        "rollouts.commands_at_once",
+        "rollouts.error_budget",
+    )
+    CONTEXT_KEY: ClassVar[str] = "agent.context_tokens"
+
+    agent: AgentSettings = AgentSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    rollouts: RolloutSettings = RolloutSettings()
+    algorithm: ObjectiveSettings = ObjectiveSettings()
+    evaluation: EvaluationSettings = EvaluationSettings()
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(
+            context=self.agent.context_tokens,
+            sampled_context=self.agent.context_tokens,
+            sampled=max(self.rollouts.shard_size, self.rollouts.group_size, self.evaluation.samples),
+            trained=self.rollouts.tasks_per_update * self.rollouts.group_size,
+            reference=bool(self.algorithm.kl),
+        )
+
+    @property
+    def samples_exactly(self) -> bool:
+        """Whether the sampler's log-probabilities are the trainer's, so that no correction is needed."""
+        return self.rollouts.sampler == "local" and self.rollouts.precision == self.update.precision == "fp32"
+
+    @property
+    def scores_hindsight(self) -> bool:
+        return self.rollouts.hindsight or self.algorithm.resolved.advantage == "hcapo"
+
+    def tools(self) -> Sequence[Tool]:
+        return tools_of(self.load_agent())
 
     def load_agent(self) -> Agent:
         agent: Agent = load_component(self.agent.format, "agent format", AGENTS)(self.agent)

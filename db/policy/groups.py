@@ -1,6 +1,6 @@
 """Plans an epoch's updates and groups, and reads the figures of what they sampled."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, Select, and_, func, select, text, update
@@ -36,7 +36,9 @@ def get_update(connection: Connection, **columns: int) -> Row[Any]:
     return connection.execute(select(updates).filter_by(**columns)).one()
 
 
-def mark_applied(connection: Connection, update_id: int, **columns: object) -> None:
+def mark_applied(connection: Connection, update_id: int, figures: Mapping[str, object]) -> None:
+    """Of `figures`, stores those that have a column. The others are only curves."""
+    columns = {name: value for name, value in figures.items() if name in updates.c}
     this = update(updates).filter_by(id=update_id)
     connection.execute(this.values(applied_at=func.clock_timestamp(), **columns))
 

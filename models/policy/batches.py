@@ -103,9 +103,12 @@ class Scorer(nn.Module):
 
     def forward(self, rows: Sequence[Row], temperature: float) -> Tensor:
         """The log-probability of each token in the loss, at the temperature at which it was sampled."""
+        return chosen_logprobs(self.model, *self.inputs(rows), temperature)
+
+    def inputs(self, rows: Sequence[Row]) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+        """The model's input, the row and column of each position in the loss, and the token that follows."""
         device = next(self.parameters()).device
         tokens_bt = padded([row.tokens for row in rows], device)
         rows_n = torch.tensor([index for index, row in enumerate(rows) for _ in row.positions], device=device)
         columns_n = torch.tensor([position for row in rows for position in row.positions], device=device)
-        labels_n = tokens_bt[rows_n, columns_n + 1]
-        return chosen_logprobs(self.model, tokens_bt[:, :-1], (rows_n, columns_n), labels_n, temperature)
+        return tokens_bt[:, :-1], (rows_n, columns_n), tokens_bt[rows_n, columns_n + 1]

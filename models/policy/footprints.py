@@ -19,18 +19,18 @@ from lineal.models.samplers.caches import cache_bytes
 from lineal.models.samplers.runners import OwnForward, prompt_tokens_at_once
 from lineal.models.weights import DTYPES, count_parameters
 from lineal.recipes.models import TrainSettings
-from lineal.recipes.policy import PolicyRecipe, UpdateSettings
+from lineal.recipes.policy import EpochRecipe, UpdateSettings
 
 
-def empty_policy(recipe: PolicyRecipe, *, adapted: bool = True) -> Any:
+def empty_policy(recipe: EpochRecipe, *, adapted: bool = True) -> Any:
     """The recipe's model on the meta device."""
     with torch.device("meta"):
         model = model_from_config(decoder_config(recipe.decoder))
         return with_adapters(model, recipe.lora if adapted else None, 0)
 
 
-def longest_context(recipe: PolicyRecipe) -> int:
-    return min(recipe.agent.context_tokens, context_length(empty_policy(recipe, adapted=False)))
+def longest_context(recipe: EpochRecipe) -> int:
+    return min(recipe.workload.context, context_length(empty_policy(recipe, adapted=False)))
 
 
 def _pass_bytes(
@@ -44,39 +44,39 @@ def _pass_bytes(
     )
 
 
-def warm_start_bytes(recipe: PolicyRecipe) -> int:
+def warm_start_bytes(recipe: EpochRecipe) -> int:
     settings = recipe.warm_start.training
     share = -(-settings.batch // settings.processes)
     rows = min(share, settings.micro_batch or share)
     return _pass_bytes(Scorer(empty_policy(recipe)), rows, longest_context(recipe), settings)
 
 
-def _reference_parameters(recipe: PolicyRecipe) -> int:
-    return count_parameters(empty_policy(recipe, adapted=False)) if recipe.algorithm.kl else 0
+def _reference_parameters(recipe: EpochRecipe) -> int:
+    return count_parameters(empty_policy(recipe, adapted=False)) if recipe.workload.reference else 0
 
 
-def update_bytes(recipe: PolicyRecipe) -> int:
+def update_bytes(recipe: EpochRecipe) -> int:
     settings = recipe.update
     longest = longest_context(recipe)
-    trajectories = -(-recipe.rollouts.tasks_per_update * recipe.rollouts.group_size // settings.processes)
+    trajectories = -(-recipe.workload.trained // settings.processes)
     tokens = max(longest, min(settings.micro_batch_tokens, trajectories * longest))
     rows = -(-tokens // longest)
     scorer = Scorer(empty_policy(recipe))
     return _pass_bytes(scorer, rows, -(-tokens // rows), settings, _reference_parameters(recipe))
 
 
-def resident_bytes(recipe: PolicyRecipe) -> int:
+def resident_bytes(recipe: EpochRecipe) -> int:
     """What the learner keeps on each device while a batch is sampled."""
     return resting_bytes(empty_policy(recipe), recipe.update, _reference_parameters(recipe))
 
 
-def sampler_bytes(recipe: PolicyRecipe) -> int:
+def sampler_bytes(recipe: EpochRecipe) -> int:
     """The local sampler's weights, a chunk of a prompt, and twice its caches, which move as they grow."""
     settings = recipe.rollouts
     dtype = DTYPES[settings.precision]
     model = empty_policy(recipe, adapted=False).to(dtype)
-    longest = longest_context(recipe)
-    rows = max(settings.shard_size, settings.group_size, recipe.evaluation.samples)
+    longest = min(recipe.workload.sampled_context, context_length(model))
+    rows = recipe.workload.sampled
     with without_data(), torch.no_grad():
         fake_weights(model)
         conversation = cache_bytes(OwnForward(model).sample, longest)

@@ -5,10 +5,11 @@ off, or the ratio of the trained to the sampling policy would not start at 1.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -74,26 +75,31 @@ class _FirstPass:
     reference: Tensor | None
 
 
-class Learner:
-    """A model with its optimizer, in one of the training processes."""
+class BaseLearner(ABC):
+    """A model with its optimizer, in one of the training processes. A subclass has the loss."""
+
+    SCORER: ClassVar[type[Scorer]] = Scorer
 
     def __init__(self, model: Any, settings: UpdateSettings, reference: Any = None) -> None:
+        """`reference` is a frozen model, for a subclass whose loss needs one."""
         self.settings = settings
-        self.replica = Replica(Scorer(model.eval()), Scorer.units, settings)
+        self.replica = Replica(self.SCORER(model.eval()), Scorer.units, settings)
         self.accelerator = self.replica.accelerator
         self.model = self.replica.module.model
-        self._in_trees = self.accelerator.num_processes == 1 and fits_frozen_llama(self.model)
         self._score: Score = self._with_autocast(self.replica.wrapped)
-        if self._in_trees:
-            recompute = settings.activation_checkpointing
-            self._score = FrozenLlama(self.model, settings.precision, recompute=recompute)
-        self._reference = None if reference is None else self._frozen(reference.eval())
         parameters = trainable(self.model)
         optimizer = torch.optim.AdamW(
             parameters.values(), settings.rate, weight_decay=settings.decay, fused=True
         )
         shapes = content_hash([(name, value.shape) for name, value in parameters.items()])
         self.state = TrainingState(parameters, optimizer, Standing(shapes))
+
+    @abstractmethod
+    def update(self, lesson: Any) -> Any:
+        """Returns a dataclass of metrics, or None if no token is in the loss.
+
+        No step is taken then, or momentum would move weights.
+        """
 
     def _with_autocast(self, scorer: Score) -> Score:
         autocast = self.replica.autocast
@@ -104,13 +110,50 @@ class Learner:
 
         return score
 
+    def _step(self, loss: float, gradient_norm: float) -> None:
+        if not math.isfinite(loss + gradient_norm):
+            cause = f"the update's loss is {loss} and its gradient's norm {gradient_norm}"
+            raise Diverged(cause, _RATE)
+        self.state.step()
+
+    @torch.no_grad()
+    def _check_weights(self, row: Row, temperature: float) -> None:
+        """Scores a few tokens again, since a step's own loss was computed with the old weights."""
+        if fault := oversized(self.state.parameters):
+            raise Diverged(f"after the update, {fault}", _RATE)
+        tokens = row.tokens[-_TRIAL_TOKENS:]
+        trial = replace(row, tokens=tokens, positions=list(range(len(tokens) - 1)))
+        if not self._score([trial], temperature).isfinite().all():
+            raise Diverged("after the update, the model's output is not finite", _RATE)
+
+    def weights_hash(self) -> str:
+        return self.state.weights_hash()
+
+    def restore(self, snapshot: Path) -> None:
+        self.state.restore(snapshot)
+
+    def save(self, snapshot: Path, *, whole: bool = True) -> None:
+        """Writes a snapshot, or without `whole` only the part that a sampler needs."""
+        (self.state.save if whole else self.state.save_weights)(snapshot)
+
+
+class Learner(BaseLearner):
+    """Learns from advantages."""
+
+    def __init__(self, model: Any, settings: UpdateSettings, reference: Any = None) -> None:
+        super().__init__(model, settings)
+        self._in_trees = self.accelerator.num_processes == 1 and fits_frozen_llama(self.model)
+        if self._in_trees:
+            recompute = settings.activation_checkpointing
+            self._score = FrozenLlama(self.model, settings.precision, recompute=recompute)
+        self._reference = None if reference is None else self._frozen(reference.eval())
+
     def _frozen(self, reference: Any) -> Score:
         if self._in_trees and is_llama(reference):
             return FrozenLlama(reference, self.settings.precision)
         return self._with_autocast(self.replica.place(Scorer(reference)))
 
     def update(self, lesson: Lesson) -> Updated | None:
-        """Returns None if no token is in the loss. No step is taken then, or momentum would move weights."""
         rows = rows_with_loss(lesson.batch, lesson.algorithm)
         if not rows:
             return None
@@ -118,8 +161,8 @@ class Learner:
         first_passes: dict[int, _FirstPass] = {}
         for _ in range(self.settings.passes):
             passes.append(self.accumulate(rows, lesson, first_passes))
-            self._step(passes[-1])
-        self._check_weights(rows[0], lesson)
+            self._step(passes[-1].loss, passes[-1].gradient_norm)
+        self._check_weights(rows[0], lesson.temperature)
         free_device()
         return replace(passes[-1], drift=passes[0].drift)
 
@@ -170,38 +213,18 @@ class Learner:
         figures = [loss.value.detach(), loss.kl, loss.clipped.float(), loss.capped.float(), loss.drift]
         return torch.stack(figures), first
 
-    def _step(self, figures: Updated) -> None:
-        if not math.isfinite(figures.loss + figures.gradient_norm):
-            cause = f"the update's loss is {figures.loss} and its gradient's norm {figures.gradient_norm}"
-            raise Diverged(cause, _RATE)
-        self.state.step()
 
-    @torch.no_grad()
-    def _check_weights(self, row: Row, lesson: Lesson) -> None:
-        """Scores a few tokens again, since a step's own loss was computed with the old weights."""
-        if fault := oversized(self.state.parameters):
-            raise Diverged(f"after the update, {fault}", _RATE)
-        tokens = row.tokens[-_TRIAL_TOKENS:]
-        trial = replace(row, tokens=tokens, positions=list(range(len(tokens) - 1)))
-        if not self._score([trial], lesson.temperature).isfinite().all():
-            raise Diverged("after the update, the model's output is not finite", _RATE)
-
-    def weights_hash(self) -> str:
-        return self.state.weights_hash()
-
-    def restore(self, snapshot: Path) -> None:
-        self.state.restore(snapshot)
-
-    def save(self, snapshot: Path, *, whole: bool = True) -> None:
-        """Writes a snapshot, or without `whole` only the part that a sampler needs."""
-        (self.state.save if whole else self.state.save_weights)(snapshot)
-
-
-def load_learner(version: Version, settings: UpdateSettings, seed: int, reference: Path | None) -> Learner:
+def load_learner(
+    version: Version,
+    settings: UpdateSettings,
+    seed: int,
+    reference: Path | None,
+    kind: type[BaseLearner] = Learner,
+) -> BaseLearner:
     """Builds one process's learner from files. Weights bound for a GPU or for shards are only mapped."""
     mapped = torch.cuda.is_available() or settings.sharding == "fsdp"
     model = with_adapters(Decoder.load(version.base, mapped=mapped).model, version.lora, seed)
-    learner = Learner(model, settings, Decoder.load(reference, mapped=mapped).model if reference else None)
+    learner = kind(model, settings, Decoder.load(reference, mapped=mapped).model if reference else None)
     if version.snapshot is not None:
         learner.restore(version.snapshot)
     return learner

@@ -6,7 +6,7 @@ from lineal.models.decoding import Completion, Request
 
 
 class Sampler(Protocol):
-    """Completes token ids, for many conversations at once. It draws with no top-k and no top-p."""
+    """Completes token ids, for many conversations at once."""
 
     repeats: bool
     """Whether the same calls in the same order give the same bits. The loop then never lets timing decide."""

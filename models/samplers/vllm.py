@@ -73,7 +73,8 @@ class VllmSampler:
             "seed": request.seed % 2**63,
             "stop_token_ids": sorted(self._stop_ids),
         }
-        answer = self._server.call("/v1/completions", body | PLAIN_SAMPLING | REPORTS)
+        cuts = {"top_k": self._settings.top_k, "top_p": self._settings.top_p}
+        answer = self._server.call("/v1/completions", body | PLAIN_SAMPLING | cuts | REPORTS)
         try:
             [choice] = answer["choices"]
             completion = self._read(choice, request, limit)

@@ -13,7 +13,7 @@ from lineal.db.metrics import record_metrics
 from lineal.db.policy.groups import get_update, latest_version_id, training_figures
 from lineal.models.decoders import context_length
 from lineal.models.policy.update import divergence
-from lineal.recipes.policy import PolicyRecipe
+from lineal.recipes.policy import EpochRecipe, PolicyRecipe
 from lineal.tasks.policy.learner import EpochLearner, ReadBatch
 from lineal.tasks.policy.updates import ReadFigures
 from lineal.tasks.policy.versions import (
@@ -42,14 +42,8 @@ def store_checkpoint(learner: EpochLearner, method_figures: ReadFigures) -> int:
     """Records the epoch's figures, stores its last version, and returns that checkpoint's id."""
     claim = learner.claim
     with commit(claim) as connection:
-        figures = training_figures(connection, claim.round_id, None)
-        figures |= method_figures(connection, claim.round_id, None)
-        record_metrics(connection, claim.round_id, figures)
+        record_metrics(connection, claim.round_id, method_figures(connection, claim.round_id, None))
         changed = latest_version_id(connection, claim.round_id) is not None
-    if figures["context_full_share"] > 0.5:
-        advice = _context_advice(learner.recipe, context_length(learner.held.policy.model))
-        log.warning("Most trajectories ran out of context. %s", advice)
-    _warn_of_flat_epoch(claim, figures)
     learner.finish_storing()
     label = f"Policy-{learner.round.number}"
     with tempfile.TemporaryDirectory(prefix="lineal-policy-") as folder:
@@ -92,6 +86,17 @@ def record_times(claim: Claim) -> None:
         record_metrics(connection, claim.round_id, times)
 
 
+def report_groups(learner: EpochLearner) -> None:
+    """Warns of an epoch whose groups of trajectories could teach little."""
+    claim = learner.claim
+    with reading() as connection:
+        figures = training_figures(connection, claim.round_id, None)
+    if figures["context_full_share"] > 0.5:
+        advice = _context_advice(recipe_of(claim, PolicyRecipe), context_length(learner.held.policy.model))
+        log.warning("Most trajectories ran out of context. %s", advice)
+    _warn_of_flat_epoch(claim, figures)
+
+
 def _context_advice(recipe: PolicyRecipe, longest: int) -> str:
     """Names the lower of the two limits: the agent's, and `longest`, which is the model's."""
     allowed = recipe.agent.context_tokens
@@ -121,7 +126,7 @@ def _warn_of_flat_epoch(claim: Claim, figures: dict[str, float]) -> None:
 @round_task
 def record_divergence(claim: Claim, checkpoint_id: int, read_batch: ReadBatch) -> None:
     """Measures how far the epoch has moved the policy. That shows a collapse without any held-out task."""
-    recipe = recipe_of(claim, PolicyRecipe)
+    recipe = recipe_of(claim, EpochRecipe)
     with reading() as connection:
         batch = read_batch(connection, get_update(connection, round_id=claim.round_id, number=1).id)
     tokens = sum(one.reply_tokens for one in batch)

@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from sqlalchemy import Connection
@@ -22,10 +23,10 @@ from lineal.methods.hashing import derive_seed
 from lineal.methods.policy.turns import Experience
 from lineal.models.decoders import Decoder
 from lineal.models.distributed import Resident
-from lineal.models.policy.update import Learner, Lesson, Updated, load_learner
+from lineal.models.policy.update import BaseLearner, Learner, Lesson, load_learner
 from lineal.models.policy.versions import Version
 from lineal.models.weights import free_device
-from lineal.recipes.policy import PolicyRecipe
+from lineal.recipes.policy import EpochRecipe, PolicyRecipe
 from lineal.tasks.policy.versions import (
     HeldPolicy,
     epoch_run,
@@ -47,40 +48,61 @@ ReadBatch = Callable[[Connection, int], list[Experience]]
 """A method's query for the trajectories and advantages that the update with this id trains on."""
 
 
+class Course(NamedTuple):
+    """How a method learns."""
+
+    learner: type[BaseLearner]
+    read_lesson: Callable[[Connection, Any, int], object]
+    """Takes the recipe and an update's id, and returns the argument of the learner's `update`."""
+
+
+def advantage_course(read_batch: ReadBatch) -> Course:
+    def read_lesson(connection: Connection, recipe: PolicyRecipe, update_id: int) -> Lesson:
+        cap = None if recipe.samples_exactly else recipe.update.importance_cap
+        return Lesson(read_batch(connection, update_id), recipe.algorithm, recipe.rollouts.temperature, cap)
+
+    return Course(Learner, read_lesson)
+
+
 class EpochLearner:
     """Made by `resident_learner`. With one training process, it trains the policy that this process holds."""
 
-    def __init__(self, claim: Claim, read_batch: ReadBatch, stack: ExitStack) -> None:
+    def __init__(self, claim: Claim, course: Course, stack: ExitStack) -> None:
         self.claim = claim
-        self.round, self.recipe = round_and_recipe(claim, PolicyRecipe)
+        self.round, self.recipe = round_and_recipe(claim, EpochRecipe)
         assert self.round.start_id is not None
         self.start_id = self.round.start_id
         self.run = epoch_run(claim)
         self.origin = origin_of(self.start_id, self.recipe.lora)
         self.in_process = self.recipe.update.processes == 1
-        self._read_batch = read_batch
+        self._course = course
         self._storing: Future[None] | None = None
         torch.set_num_threads(self.recipe.threads)
         self.held = hold_base(claim, self.origin, self.recipe.lora, new_adapters=not self.origin.state)
         self._learner = stack.enter_context(closing(self._load()))
         self._background = stack.enter_context(ThreadPoolExecutor(1, "snapshots"))
 
-    def _load(self) -> Resident[Learner]:
+    def _load(self) -> Resident[BaseLearner]:
         recipe = self.recipe
         seed = derive_seed(self.round.seed, "adapters")
+        kind = self._course.learner
         with ExitStack() as stack:
             with timed("hashing"):
                 snapshot = self._latest_snapshot(stack)
                 reference = (
-                    stack.enter_context(checkout(self._warm_start_id())) if recipe.algorithm.kl else None
+                    stack.enter_context(checkout(self._warm_start_id()))
+                    if recipe.workload.reference
+                    else None
                 )
             with timed("loading"):
                 if self.in_process:
-                    return Resident(1, partial(_learner_of, self.held, recipe, seed, snapshot, reference))
+                    return Resident(
+                        1, partial(_learner_of, self.held, recipe, seed, snapshot, reference, kind)
+                    )
                 release_sampler()
                 base = self.held.folder or stack.enter_context(Store().checkout(self.origin.base))
                 version = Version(base, snapshot, recipe.lora)
-                build = partial(load_learner, version, recipe.update, seed, reference)
+                build = partial(load_learner, version, recipe.update, seed, reference, kind)
                 return Resident(recipe.update.processes, build)
 
     def _warm_start_id(self) -> int:
@@ -123,20 +145,18 @@ class EpochLearner:
         elif self.in_process:
             self.held.now_at(self.start_id, None)
 
-    def apply(self, update_id: int) -> tuple[Updated | None, str | None]:
+    def apply(self, update_id: int) -> tuple[Any, str | None]:
         """Returns the update's figures and the new weights' hash, or neither if it had nothing to learn."""
         recipe = self.recipe
         with reading() as connection:
-            batch = self._read_batch(connection, update_id)
-        cap = None if recipe.samples_exactly else recipe.update.importance_cap
+            lesson = self._course.read_lesson(connection, recipe, update_id)
         self.finish_storing()
         release_sampler()
         torch.set_num_threads(recipe.threads)
         with timed("update"):
-            lesson = Lesson(batch, recipe.algorithm, recipe.rollouts.temperature, cap)
-            updated = self._learner.call(Learner.update, lesson)
+            updated = self._learner.call(self._course.learner.update, lesson)
         with timed("hashing"):
-            return updated, self._learner.call(Learner.weights_hash) if updated else None
+            return updated, self._learner.call(BaseLearner.weights_hash) if updated else None
 
     def compare(self, connection: Connection, number: int, earlier: str | None, now: str | None) -> None:
         if earlier not in (None, now):
@@ -150,7 +170,7 @@ class EpochLearner:
         if self.recipe.runner.uses_workers or not self.in_process:
             self.finish_storing()
             with timed("storing"), tempfile.TemporaryDirectory(prefix="lineal-update-") as folder:
-                self._learner.call(Learner.save, Path(folder), whole=False)
+                self._learner.call(BaseLearner.save, Path(folder), whole=False)
                 Store().share_weights(self.run.key, number, Path(folder))
 
     def snapshot_if_due(self, number: int) -> None:
@@ -160,7 +180,7 @@ class EpochLearner:
 
     def _store_snapshot(self, number: int) -> None:
         with timed("storing"), tempfile.TemporaryDirectory(prefix="lineal-snapshot-") as folder:
-            self._learner.call(Learner.save, Path(folder))
+            self._learner.call(BaseLearner.save, Path(folder))
             self.run.save_snapshot(number, Path(folder))
 
     def finish_storing(self) -> None:
@@ -172,27 +192,32 @@ class EpochLearner:
     def save(self, snapshot: Path) -> None:
         self.finish_storing()
         snapshot.mkdir()
-        self._learner.call(Learner.save, snapshot)
+        self._learner.call(BaseLearner.save, snapshot)
 
 
 def _learner_of(
-    held: HeldPolicy, recipe: PolicyRecipe, seed: int, snapshot: Path | None, reference: Path | None
-) -> Learner:
+    held: HeldPolicy,
+    recipe: EpochRecipe,
+    seed: int,
+    snapshot: Path | None,
+    reference: Path | None,
+    kind: type[BaseLearner],
+) -> BaseLearner:
     held.policy.adapt(recipe.lora, seed)
     frozen = Decoder.load(reference).model if reference else None
-    learner = Learner(held.policy.for_learning(), recipe.update, frozen)
+    learner = kind(held.policy.for_learning(), recipe.update, frozen)
     if snapshot is not None:
         learner.restore(snapshot)
     return learner
 
 
 @contextmanager
-def resident_learner(claim: Claim, read_batch: ReadBatch) -> Iterator[EpochLearner]:
+def resident_learner(claim: Claim, course: Course) -> Iterator[EpochLearner]:
     """Yields the learner of an epoch that has no checkpoint yet, with every applied update in its weights."""
     seconds_spent.clear()
     try:
         with ExitStack() as stack:
-            learner = EpochLearner(claim, read_batch, stack)
+            learner = EpochLearner(claim, course, stack)
             learner.catch_up()
             yield learner
     except BaseException:

@@ -11,7 +11,7 @@ from lineal.models.policy.rollouts import OpenSampler
 from lineal.models.samplers.vllm import vllm_sampler, without_weights
 from lineal.models.samplers.vllm_process import serve_options
 from lineal.models.samplers.vllm_server import VllmServer
-from lineal.recipes.policy import PolicyRecipe
+from lineal.recipes.policy import EpochRecipe
 from lineal.tasks.policy.versions import release_sampler, sampling_policy, served_policy
 
 _servers: dict[object, VllmServer] = {}
@@ -20,7 +20,7 @@ _changing = threading.Lock()
 
 
 def policy_sampler(
-    claim: Claim, recipe: PolicyRecipe, checkpoint_id: int, version_id: int | None
+    claim: Claim, recipe: EpochRecipe, checkpoint_id: int, version_id: int | None
 ) -> tuple[Decoder, OpenSampler | None]:
     """The arguments `decoder` and `open_sampler` of a `RolloutLoop`."""
     rollouts = recipe.rollouts
@@ -28,7 +28,7 @@ def policy_sampler(
         return sampling_policy(claim, checkpoint_id, version_id, rollouts.precision), None
     policy = served_policy(claim, checkpoint_id, version_id)
     decoder = without_weights(policy.base)
-    context = min(recipe.agent.context_tokens, context_length(decoder.model))
+    context = min(recipe.workload.sampled_context, context_length(decoder.model))
     options = serve_options(rollouts.precision, recipe.lora, context)
     with _changing:
         server = _servers.setdefault(claim.writer.token, VllmServer(rollouts.vllm, options, context))

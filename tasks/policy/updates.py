@@ -14,36 +14,40 @@ from lineal.db.policy.groups import (
     latest_version_id,
     mark_applied,
     plan_updates,
-    training_figures,
     write_groups,
 )
 from lineal.db.policy.tasks import usable_tasks
 from lineal.db.training_runs import set_run, write_curves
 from lineal.methods.policy.groups import choose_tasks
-from lineal.recipes.policy import PolicyRecipe
+from lineal.recipes.policy import EpochRecipe, PolicyRecipe
 from lineal.tasks.policy.learner import EpochLearner
 from lineal.tasks.policy.versions import origin_of, warn_and_record
-from lineal.tasks.rounds import commit, round_and_recipe, round_task, shard_count
+from lineal.tasks.rounds import commit, recipe_of, round_and_recipe, round_task, shard_count
 from lineal.workspace.database import reading
 
 ReadFigures = Callable[[Connection, int, int | None], dict[str, float]]
-"""A method's query for its own figures, given a round's id and a batch's number (None: the whole epoch)."""
+"""A method's query for its figures, given a round's id and a batch's number (None: the whole epoch)."""
 
 
 @round_task
 def open_epoch(claim: Claim) -> tuple[int, int]:
     """Returns how many of the epoch's updates are applied already, and how many it has in all."""
-    this, recipe = round_and_recipe(claim, PolicyRecipe)
-    assert this.start_id is not None
+    recipe = recipe_of(claim, PolicyRecipe)
     with commit(claim) as connection:
         count = recipe.updates_per_epoch(len(usable_tasks(connection, claim.round_id, "train")))
         plan_updates(connection, claim.round_id, count)
         applied = count_applied(connection, claim.round_id)
-        if not applied and (reason := origin_of(this.start_id, recipe.lora).reset):
-            warn_and_record(
-                connection, claim, "optimizer_reset", f"The optimizer starts anew, since {reason}."
-            )
+        if not applied:
+            note_reset(connection, claim)
     return applied, count
+
+
+def note_reset(connection: Connection, claim: Claim) -> None:
+    """Warns if the epoch cannot go on with its parent's optimizer state."""
+    this, recipe = round_and_recipe(claim, EpochRecipe)
+    assert this.start_id is not None
+    if reason := origin_of(this.start_id, recipe.lora).reset:
+        warn_and_record(connection, claim, "optimizer_reset", f"The optimizer starts anew, since {reason}.")
 
 
 @round_task
@@ -76,14 +80,13 @@ def apply_update(learner: EpochLearner, number: int, method_figures: ReadFigures
     claim = learner.claim
     with reading() as connection:
         row = get_update(connection, round_id=claim.round_id, number=number)
-        figures = training_figures(connection, claim.round_id, number)
-        figures |= method_figures(connection, claim.round_id, number)
+        figures = method_figures(connection, claim.round_id, number)
     updated, weights_hash = learner.apply(row.id)
     found = asdict(updated) if updated else {}
+    found = {key: value for key, value in found.items() if value is not None}
     curves = [(learner.run.id, key, number, value) for key, value in (figures | found).items()]
-    found.pop("capped", None)  # It is only a curve.
     with commit(claim) as connection:
-        mark_applied(connection, row.id, weights_hash=weights_hash, **found)
+        mark_applied(connection, row.id, found | {"weights_hash": weights_hash})
         write_curves(connection, curves)
         set_run(connection, learner.run.id, mirrored_at=None)
         learner.compare(connection, number, row.weights_hash, weights_hash)

@@ -29,7 +29,7 @@ from lineal.models.policy.versions import Policy, ServedPolicy, write_merged
 from lineal.models.snapshots import CHANGED_WEIGHTS
 from lineal.models.weights import free_device
 from lineal.recipes.models import Precision
-from lineal.recipes.policy import LoraSettings, PolicyRecipe
+from lineal.recipes.policy import EpochRecipe, LoraSettings
 from lineal.tasks.rounds import load_round, recipe_of
 from lineal.tasks.training_runs import TrainingRun
 from lineal.workspace.database import reading
@@ -162,7 +162,7 @@ def hold_base(claim: Claim, origin: Origin, lora: LoraSettings | None, *, new_ad
 
 def hold_snapshot(claim: Claim, checkpoint_id: int, snapshot: Path) -> HeldPolicy:
     """Holds the weights of a snapshot that was trained from this checkpoint, or that is its own."""
-    lora = recipe_of(claim, PolicyRecipe).lora
+    lora = recipe_of(claim, EpochRecipe).lora
     held = _held_by(claim)
     if lora or not (held and held.version and held.version[0] == checkpoint_id):
         held = hold_base(claim, origin_of(checkpoint_id, lora), lora, new_adapters=False)
@@ -177,7 +177,7 @@ def _hold(claim: Claim, checkpoint_id: int, version_id: int | None) -> HeldPolic
     if (held := _held_by(claim)) and held.version == (checkpoint_id, version_id):
         return held
     del held
-    lora = recipe_of(claim, PolicyRecipe).lora
+    lora = recipe_of(claim, EpochRecipe).lora
     if version_id is not None:
         with reading() as connection:
             number = get_update(connection, id=version_id).number

@@ -23,11 +23,11 @@ from lineal.lineage.policy.contents import texts_of
 from lineal.lineage.policy.exclusions import ExcludedDemonstrations
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, derive_seed, file_hash
-from lineal.methods.policy.agents import Agent, Message, tools_of
+from lineal.methods.policy.agents import Agent, Message
 from lineal.models.decoders import pin_decoder
 from lineal.models.distributed import is_main_process, run_in_processes
 from lineal.models.policy.warm_start import WarmStart, warm_start
-from lineal.recipes.policy import PolicyRecipe, TerminalRecipe
+from lineal.recipes.policy import EpochRecipe, TerminalRecipe
 from lineal.tasks.policy.stored_demonstrations import PassedRecord, read_experiment
 from lineal.tasks.rounds import commit_shard, done_shards, load_round, recipe_of, round_task
 from lineal.tasks.training_runs import TrainingRun
@@ -146,7 +146,7 @@ def store_demonstrations(claim: Claim) -> None:
 @round_task
 def fine_tune(claim: Claim) -> tuple[int, str]:
     """Returns the checkpoint's id, and the hash of what it was trained on."""
-    recipe = recipe_of(claim, PolicyRecipe)
+    recipe = recipe_of(claim, EpochRecipe)
     made = TrainingRun(claim, _RUN, None).checkpoint_id
     if made is None:
         torch.set_num_threads(recipe.threads)
@@ -158,15 +158,14 @@ def fine_tune(claim: Claim) -> tuple[int, str]:
 
 def _train(claim: Claim) -> int | None:
     """Runs in every training process. The main one stores the checkpoint."""
-    recipe = recipe_of(claim, PolicyRecipe)
+    recipe = recipe_of(claim, EpochRecipe)
     run = TrainingRun(claim, _RUN, None)
     with reading() as connection:
         conversations = kept_demonstrations(connection, claim.round_id)
     training = recipe.warm_start.training
     seed = derive_seed(load_round(claim).seed, "warm start")
-    tools = tools_of(recipe.load_agent())
     plan = WarmStart(
-        pin_decoder(recipe.decoder), training, recipe.lora, recipe.agent.context_tokens, seed, tools
+        pin_decoder(recipe.decoder), training, recipe.lora, recipe.workload.context, seed, recipe.tools()
     )
     with tempfile.TemporaryDirectory(prefix="lineal-policy-") as folder:
         with run.hooks(training.total_steps(len(conversations)) if conversations else 0) as hooks:

@@ -24,7 +24,7 @@ from lineal.models.policy.versions import write_merged
 from lineal.recipes.loading import load_recipe
 from lineal.tasks.policy import versions
 from lineal.tasks.policy.checkpoints import store_checkpoint
-from lineal.tasks.policy.learner import resident_learner
+from lineal.tasks.policy.learner import advantage_course, resident_learner
 from lineal.tasks.policy.updates import apply_update
 from lineal.tasks.rounds import commit, load_round
 from lineal.tasks.training_runs import TrainingRun, checkout
@@ -105,7 +105,7 @@ class Training:
         with commit(claim) as connection:
             plan_updates(connection, claim.round_id, UPDATES)
             applied = count_applied(connection, claim.round_id)
-        with resident_learner(claim, read_batch) as learner:
+        with resident_learner(claim, advantage_course(read_batch)) as learner:
             for number in range(applied + 1, UPDATES + 1):
                 with reading() as connection:
                     version_id = latest_version_id(connection, claim.round_id)
