@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lineal.lineage.impact import check_leaks, impact
     from lineal.lineage.queen.why import why
     from lineal.lineage.queries import query
+    from lineal.lineage.rcopd.why import load_chain as chain
     from lineal.lineage.replay import replay
     from lineal.lineage.rollback import rollback
     from lineal.lineage.status import all_experiments as experiments
@@ -51,6 +52,7 @@ __all__ = [
     "audit",
     "audit_solutions",
     "backup",
+    "chain",
     "check_leaks",
     "check_tasks",
     "compare",
@@ -95,6 +97,7 @@ _HOMES = {
     "audit": "lineal.flows.depgpo_audit.audit",
     "audit_solutions": "lineal.flows.depgpo_audit.audit_solutions",
     "backup": "lineal.workspace.backups.backup",
+    "chain": "lineal.lineage.rcopd.why.load_chain",
     "check_leaks": "lineal.lineage.impact.check_leaks",
     "check_tasks": "lineal.flows.depgpo_checks.check_tasks",
     "compare": "lineal.lineage.compare.compare",

@@ -27,6 +27,7 @@ _FORKS = multiprocessing.get_context("forkserver")
 _IMPORTS = [
     "lineal.flows.rounds",
     "lineal.flows.depgpo",
+    "lineal.flows.rcopd",
     "lineal.tasks.queen.training",
     "mlflow.store.model_registry.sqlalchemy_store",
     "mlflow.store.tracking.sqlalchemy_store",

@@ -54,6 +54,7 @@ RECIPES = {
         "rollouts.updates=3",
         "update.snapshot_every=2",  # So that an epoch resumes both from stored batches and from a snapshot.
     ),
+    "rcopd": ("rcopd-smoke", "rounds=2", "rollouts.shard_size=8", "update.snapshot_every=2"),
 }
 OUTAGES = ("store full", "postgres stopped", "prefect killed", "postgres killed", "mlflow killed")
 PROMPT_SECONDS = 30

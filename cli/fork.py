@@ -26,10 +26,11 @@ from lineal.methods.errors import InputError
     "--exclude-game",
     "--exclude-puzzle",
     "--exclude-task",
+    "--exclude-problem",
     "exclude_records",
     multiple=True,
     metavar="ID",
-    help="A game's or puzzle's id, or a task's name.",
+    help="A game's or puzzle's id, or a task's or problem's name.",
 )
 @click.option(
     "--exclude-phrase", "exclude_phrases", multiple=True, metavar="TEXT", help="Words in an explanation."

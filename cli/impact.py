@@ -65,10 +65,11 @@ def _show_leaks(check: "LeakCheck") -> None:
     "--game",
     "--puzzle",
     "--task",
+    "--problem",
     "records",
     multiple=True,
     metavar="ID",
-    help="A game's or puzzle's id, or a task's name.",
+    help="A game's or puzzle's id, or a task's or problem's name.",
 )
 @click.option(
     "--phrase", "phrases", multiple=True, metavar="TEXT", help="Words in an explanation, in any case."

@@ -30,6 +30,15 @@ def say(text: object = "", style: str = "") -> None:
     console.print(Text(plain(text), style=style), soft_wrap=True)
 
 
+def label(title: str, detail: str = "", body: str = "", style: str = "bold") -> Text:
+    """A node of a tree: a title, a detail on the same line, and a dim text below."""
+    return Text.assemble(
+        (plain(title), style),
+        plain(f" {detail}" if detail else ""),
+        (plain(f"\n{body}" if body else ""), "dim"),
+    )
+
+
 def _jsonable(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: _jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}

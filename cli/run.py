@@ -40,6 +40,7 @@ def _show_plan(report: dict[str, Any]) -> None:
 @click.option("--puzzles", multiple=True, metavar="FILE", help="A Lichess puzzle CSV.")
 @click.option("--positions", multiple=True, metavar="FILE", help="A list of FENs or EPD lines.")
 @click.option("--tasks", multiple=True, metavar="DIR", help="A folder of terminal tasks.")
+@click.option("--problems", multiple=True, metavar="FILE", help="Problems with answers, as JSONL or Parquet.")
 @set_option
 @click.option(
     "--keep-recipe", is_flag=True, help="Go on with the stored settings, though their file has changed."

@@ -15,7 +15,7 @@ chat_calls = Table(
     identity(),
     required("key", Text, "The hash of the model's identity, the messages and the seed.", unique=True),
     link("round_id", "rounds", "The round that paid for it.", index=True),
-    required("role", Text, "teacher, merger or judge."),
+    required("role", Text, "teacher, merger, judge or diagnoser."),
     required("model", Text, "The model's name."),
     required("messages", JSONB, "The prompt, as [role, content] pairs."),
     required("reply", Text, "The answer."),
@@ -26,7 +26,7 @@ chat_calls = Table(
     optional("prompt_tokens", Integer, "As the server counted them."),
     optional("completion_tokens", Integer, "As the server counted them."),
     stamp("answered_at", "When."),
-    one_of("role", "teacher", "merger", "judge"),
+    one_of("role", "teacher", "merger", "judge", "diagnoser"),
     comment="Every call to a chat model. A stored one is never made again.",
 )
 

@@ -67,9 +67,9 @@ class Exclusions(Settings):
     sources: tuple[str, ...] = ()
     """SHA-256 hashes of sources whose contents give no training data, in whichever file they come."""
     records: tuple[str, ...] = ()
-    """Ids of games and puzzles, and names of tasks, to keep out of training. Renamed copies stay out too."""
+    """Ids of games and puzzles, and names of tasks and problems, to keep out of training, copies too."""
     phrases: tuple[str, ...] = ()
-    """An explanation that contains one of these, in any letter case, is dropped."""
+    """An explanation or a problem that contains one of these, in any letter case, is dropped."""
 
 
 class Recipe(Settings):
@@ -104,7 +104,7 @@ class Recipe(Settings):
     OPERATIONAL: ClassVar[tuple[str, ...]] = ("rounds", "runner", "gate", "retention", "schedule")
     """Keys and sections that change no result, and so may change within a round."""
     FLAGS: ClassVar[dict[str, str]] = {}
-    """The keys behind `run`'s file flags (games, puzzles, positions, tasks). Each holds a list of paths."""
+    """The keys behind `run`'s file flags (games, puzzles, positions, tasks, problems). Each lists paths."""
 
     method: str
     """The name of a built-in method, or the `module:object` of your own recipe class."""

@@ -35,8 +35,8 @@ unless your program imports Prefect first. Your signal handlers are restored whe
 SECTIONS = {
     "Train": "run plan status experiments fork rollback compare schedule schedules unschedule check_tasks",
     "Ask where it came from": (
-        "import_trajectories record why credit replay impact check_leaks audit audit_solutions query "
-        "reader_url"
+        "import_trajectories record why credit chain replay impact check_leaks audit audit_solutions "
+        "query reader_url"
     ),
     "Use a checkpoint": "explain find_checkpoint evaluate evaluate_policy export",
     "Workspace": "up down doctor backup restore verify prune mirror migrate deploy",

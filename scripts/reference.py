@@ -11,6 +11,7 @@ from sqlalchemy import text
 from lineal.recipes.base import Recipe
 from lineal.recipes.depgpo import DepGPORecipe
 from lineal.recipes.queen import QueenRecipe
+from lineal.recipes.rcopd import RCOPDRecipe
 from lineal.workspace.database import reading
 from scripts.python_reference import python_page
 
@@ -29,8 +30,8 @@ The views are the stable interface. In a view, `experiment` is the one that made
 RECIPES = """# Recipe keys
 
 `scripts/reference` writes this page from the code. A recipe is a TOML file, whose `method` is `queen`,
-`depgpo` or [your own](../how-to/extending.md#a-method). `extends = "NAME"` starts from a shipped recipe or
-another file, and paths are relative to the file that gives them. An unknown key is an error.
+`depgpo`, `rcopd` or [your own](../how-to/extending.md#a-method). `extends = "NAME"` starts from a shipped
+recipe or another file, and paths are relative to the file that gives them. An unknown key is an error.
 
 `--set KEY=VALUE` changes one key: the value is read as TOML, or else as text, and `null` unsets it. Such
 keys stay with the experiment. `lineal run RECIPE --dry-run` prints the resolved recipe.
@@ -114,13 +115,14 @@ def key_rows(schema, shared, prefix="", skip=()):
 
 
 def recipes_page():
-    used = [*uses(QueenRecipe), *uses(DepGPORecipe)]
+    used = [*uses(QueenRecipe), *uses(DepGPORecipe), *uses(RCOPDRecipe)]
     common = set(uses(Recipe))
     shared = [kind for kind in dict.fromkeys(used) if used.count(kind) > 1 and kind not in common]
     parts = [
         ("## Every method", Recipe, ()),
         ("## Queen", QueenRecipe, Recipe.model_fields),
         ("## DepGPO", DepGPORecipe, Recipe.model_fields),
+        ("## RC-OPD", RCOPDRecipe, Recipe.model_fields),
     ]
     parts += [(f"## {kind.__name__}", kind, ()) for kind in shared]
     lines = [RECIPES.rstrip()]

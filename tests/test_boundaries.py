@@ -35,6 +35,10 @@ BREACHES = {
         "web.queen.new": "lineal.web.depgpo.pages",
         "recipes.new": "lineal.recipes.depgpo",
     },
+    "Only RC-OPD": {
+        "tasks.policy.new": "lineal.methods.rcopd.chains",
+        "flows.other": "lineal.environments.problems.files",
+    },
     "History is read": {"workspace.new": "torch"},
     "Lineage needs no": {"lineage.other": "prefect"},
     "The papers' rules": {"methods.new": "sqlalchemy"},

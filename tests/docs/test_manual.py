@@ -59,7 +59,7 @@ def test_the_reference_is_current(page):
     assert (reference.DOCS / page).read_text() == reference.PAGES[page](), "run scripts/reference"
 
 
-@pytest.mark.parametrize("schema", [reference.QueenRecipe, reference.DepGPORecipe])
+@pytest.mark.parametrize("schema", [reference.QueenRecipe, reference.DepGPORecipe, reference.RCOPDRecipe])
 def test_every_recipe_key_is_explained(schema):
     keys = recipe_keys(schema)
     assert [

@@ -4,7 +4,7 @@ import pytest
 
 from lineal.methods.errors import InputError
 from lineal.recipes.loading import load_recipe
-from studies import arms, depgpo
+from studies import arms, depgpo, rcopd
 from studies import queen as queen_study
 from studies.reporting import over_seeds_and_items
 from tests import tiny
@@ -56,3 +56,11 @@ def test_a_fork_runs_and_is_reported_and_a_changed_recipe_is_refused(queen, sql,
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(InputError, match=r"rules\.depth: 0 -> 2"):
         arms.run_arms([main.fork("control", {"rules.depth": 2})])
+
+
+def test_rcopds_arms_differ_and_have_equal_batches_and_compute():
+    warm = arms.Arm("study", "rcopd-quick", {"rollouts.token_passes": 1000})
+    forks = [rcopd.fork(warm, key, 1e-3, 1, "test") for key in rcopd.ALGORITHMS]
+    recipes = [load_recipe(arm.recipe, arm.settings) for arm in forks]
+    assert len({recipe.algorithm for recipe in recipes}) == 5
+    assert {(recipe.chains_per_update, recipe.rollouts.token_passes) for recipe in recipes} == {(64, 1000)}

@@ -1,0 +1,1 @@
+"""RC-OPD's tables and queries."""

@@ -1,0 +1,1 @@
+"""RC-OPD's history: replay, impact, export and a chain's story."""
