@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from lineal.db.rcopd.problems import store_source
+from lineal.db.rcopd.problems import excluded_keys, store_source
 from lineal.db.rounds import Round
 from lineal.environments.problems.files import ProblemRecord, read_problems
 from lineal.lineage.method import Asked, given_files
@@ -29,3 +29,8 @@ def pin_exclusions(connection: Connection, parent: Sequence[Round], asked: Asked
     for path, records in given_problems(parent[-1], asked):
         store_source(connection, content_of(path), path, records)
     return asked.exclusions()
+
+
+def excluded_contents(connection: Connection, experiment_id: int, wanted: Exclusions) -> set[str]:
+    """A phrase is looked for anew in every round, so it rests on no stored row."""
+    return excluded_keys(connection, Exclusions(sources=wanted.sources, records=wanted.records))

@@ -6,13 +6,21 @@ from lineal.db.policy.tasks import demonstrations_hash
 from lineal.db.rcopd.chains import chains_hash
 from lineal.db.rcopd.problems import count_evaluated
 from lineal.db.rounds import Round
-from lineal.lineage.rcopd.contents import pin_exclusions
+from lineal.lineage.rcopd.contents import excluded_contents, pin_exclusions
 from lineal.lineage.rcopd.export import examples_of
 from lineal.lineage.rcopd.impact import find_leaks, find_uses
 from lineal.lineage.rcopd.replay import replay_round
 from lineal.lineage.rcopd.why import stored_chain
 
-__all__ = ["count_evaluated", "examples_of", "find_leaks", "find_uses", "pin_exclusions", "replay_round"]
+__all__ = [
+    "count_evaluated",
+    "examples_of",
+    "excluded_contents",
+    "find_leaks",
+    "find_uses",
+    "pin_exclusions",
+    "replay_round",
+]
 
 UNIT = "chain"
 REPLAYABLE = ("algorithm.name", "algorithm.repairs", "algorithm.prefix_weight")

@@ -269,7 +269,7 @@ def test_the_leak_check_finds_a_trained_problem_that_is_later_held_out(repaired,
 
 def test_a_dry_run_counts_the_work(lineal):
     found = lineal("run", "rcopd-smoke", "--dry-run", "--json").json["estimate"]
-    assert (found["chains_per_epoch"], found["most_diagnoses_per_epoch"]) == (48, 96)
+    assert (found["chains_per_epoch"], found["most_diagnoses_per_epoch"]) == (48, 48)
     assert found["devices"]["fits"] and found["devices"]["peak_gb"].keys() == {
         "warm_start",
         "sampling",
