@@ -3,7 +3,7 @@
 import random
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from lineal.methods.policy.agents import Printed
@@ -16,6 +16,9 @@ class Move:
     shell: str
     output: str = ""
     status: int = 0
+    detours: Sequence[Sequence["Move"]] = field(default=(), compare=False)
+    """Series of needless moves, one of which a demonstration may make first. Without any, it makes a move
+    that suits every task."""
 
     @property
     def printed(self) -> Printed:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from lineal.environments.terminal.generator.blueprint import Blueprint, Move, harbor_files, write_task
 from lineal.environments.terminal.generator.families import FAMILIES, WORDS
+from lineal.environments.terminal.generator.long_families import LONG_FAMILIES
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, derive_seed
 from lineal.methods.policy.agents import Action, Agent, Message, Printed, TerminusAgent
@@ -28,7 +29,7 @@ def _split_of(instruction: str) -> Split:
 
 
 def _stream(name: str, split: Split, seed: object, distinct: bool) -> Iterator[Blueprint]:
-    family = load_component(name, "task family", FAMILIES)
+    family = load_component(name, "task family", {**FAMILIES, **LONG_FAMILIES})
     rng = random.Random(derive_seed(seed, name, split))
     seen: set[str] = set()
     while True:
@@ -90,12 +91,12 @@ def generate_tasks(settings: GeneratorSettings, folder: Path) -> None:
 def script(blueprint: Blueprint, settings: GeneratorSettings, rng: random.Random) -> list[Move]:
     """The moves of one demonstration. At the rates in `settings`, it makes a mistake or takes detours."""
     solved = not blueprint.mistakes or rng.random() >= settings.mistakes
-    moves = []
+    moves: list[Move] = []
     here = "/app"
     for move in blueprint.solution if solved else rng.choice(blueprint.mistakes):
         if rng.random() < settings.detours:
-            detours = [Move("pwd", f"{here}\n"), Move(f"echo {rng.choice(WORDS)} > /tmp/notes")]
-            moves.append(rng.choice(detours))
+            anywhere = [[Move("pwd", f"{here}\n")], [Move(f"echo {rng.choice(WORDS)} > /tmp/notes")]]
+            moves += rng.choice(move.detours or anywhere)
         moves.append(move)
         here = _directory_after(move, here)
     return moves
