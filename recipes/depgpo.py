@@ -7,7 +7,9 @@ from pydantic import field_validator
 
 from lineal.methods.depgpo.advantages import ADVANTAGE_RULES, AlgorithmSettings
 from lineal.methods.depgpo.settings import RULES_VERSION, CreditSettings
+from lineal.methods.policy.advantages import SHARED_RULES
 from lineal.methods.policy.attempts import AdvantageRule
+from lineal.methods.policy.groups import Split
 from lineal.recipes.base import Exclusions
 from lineal.recipes.policy import TerminalRecipe
 
@@ -34,6 +36,11 @@ class DepGPORecipe(TerminalRecipe):
 
     algorithm: AlgorithmSettings = AlgorithmSettings()
     credit: CreditSettings = CreditSettings()
+
+    def traces(self, split: Split) -> bool:
+        """No shared rule reads a step's weight. `dependency` does, and a rule of the user's may."""
+        may_use_weights = split == "train" and self.algorithm.resolved.advantage not in SHARED_RULES
+        return self.rollouts.trace_all or may_use_weights
 
     @field_validator("exclude")
     @classmethod

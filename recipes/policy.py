@@ -54,7 +54,7 @@ class GeneratorSettings(Settings):
     mistakes: float = Field(0.5, ge=0, le=1)
     """The share of demonstrations that fail their task."""
     detours: float = Field(0.2, ge=0, lt=1)
-    """The chance of a needless step before each step of a demonstration."""
+    """The chance of a needless step, or of a series of them, before each step of a demonstration."""
 
 
 class LoraSettings(Settings):
@@ -142,6 +142,9 @@ class RolloutSettings(SamplerSettings):
     hindsight: bool = False
     """Store the scores that `hcapo` reads under any other rule too, for `replay`, `audit` or a rule of your
     own. It costs a forward pass for each trajectory with a reward."""
+    trace_all: bool = True
+    """Trace every terminal trajectory. If false, only those are traced whose weights the advantage rule may
+    read. The others are faster, but have no credit, and files planted while their verifier runs go unseen."""
     commands_at_once: int = Field(4, ge=1, le=1024)
     """How many of a shard's sandboxes work at the same time."""
     error_budget: float = Field(0.25, ge=0, le=1)

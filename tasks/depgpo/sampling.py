@@ -63,7 +63,8 @@ def _roll_out(claim: Claim, recipe: DepGPORecipe, groups: Sequence[Row[Any]]) ->
             task = pinned_task(group)
             place = (group.draw, group.slot) if group.split == "train" else ()
             for sample in range(recipe.group_size(group.split)):
-                terminal = SandboxTerminal(Episode(task, recipe.sandbox, sandbox_cache()))
+                episode = Episode(task, recipe.sandbox, sandbox_cache(), traced=recipe.traces(group.split))
+                terminal = SandboxTerminal(episode)
                 stack.callback(terminal.close)
                 own_seed = derive_seed(seed, group.sha256, group.batch, place, sample)
                 rollouts[group.id].append(Rollout(task.instruction, own_seed, terminal))
