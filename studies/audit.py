@@ -1,7 +1,7 @@
 """Is the credit true? Audits a policy's passing trajectories, and with --tasks real tasks' solutions too.
 
-The trajectories are those of the DepGPO study's warm start on its held-out tasks, and of one epoch from
-there on its training tasks.
+The trajectories are those of the recipe's warm start on its held-out tasks, and of one epoch from there on
+its training tasks.
 """
 
 from collections.abc import Sequence
@@ -12,9 +12,9 @@ from lineal.flows.depgpo_audit import Audit, audit, audit_solutions
 from lineal.methods.depgpo.audit import MISSES
 from lineal.methods.errors import RunError
 from lineal.methods.statistics import Estimate
+from lineal.recipes.keys import parse_settings
 from studies import reporting
-from studies.arms import as_command, parser, plot_path, positive, run_arms
-from studies.depgpo import warm_start
+from studies.arms import Arm, as_command, parser, plot_path, positive, run_arms
 from studies.reporting import mean, points, pooled, print_table, rate
 
 
@@ -75,7 +75,8 @@ def main(words: Sequence[str] | None = None) -> None:
     args = options.parse_args(words)
     if args.tasks:
         task_folders(args.tasks)  # Refuses a wrong folder now.
-    warm = warm_start(args)
+    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
+    warm = Arm(args.name, args.recipe, settings, rounds=0)
     policy = warm.fork("audited", {"evaluation.splits": []})
     run_arms([warm])
     run_arms([policy])

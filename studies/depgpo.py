@@ -1,157 +1,186 @@
-"""Does dependency credit help? Six algorithms start from one warm start, on the same tasks and updates.
+"""Does dependency credit help? Algorithms start from one warm start, with the same tasks and updates.
 
-Each algorithm tries the same rates under seed 0, and keeps the one that does best on the validation tasks.
-Only then is it run with the other seeds, and measured on the test tasks.
+1. The audit ranks the advantage rules on the warm start's training tasks. The best join the comparison.
+2. Each algorithm tries the same rates under the same seeds, and keeps the best on the validation tasks.
+3. Only then are the test tasks generated. Each algorithm runs with new seeds, and is measured on them.
 """
 
 import argparse
 import statistics
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import Row, text
-
-from lineal.methods.errors import InputError
-from lineal.methods.statistics import Estimate
+from lineal.flows.depgpo_audit import Audit, audit
+from lineal.methods.errors import InputError, RunError
 from lineal.recipes.keys import parse_settings
-from lineal.workspace.database import reading
-from studies import reporting
-from studies.arms import Arm, Items, as_command, by_round, parser, plot_path, positive, run_arms
-from studies.reporting import (
-    mean,
-    minus,
-    over_seeds_and_items,
-    points,
-    pooled,
-    print_table,
-    rate,
-    within_bounds,
-)
+from lineal.recipes.loading import load_recipe
+from studies.arms import Arm, as_command, by_round, parser, plot_path, positive
+from studies.depgpo_report import passing, report, report_audit
+from studies.forks import finish_arms
+from studies.reporting import mean, print_table, rate
 
 ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("GRPO", {"algorithm.name": "grpo"}),
     "dapo": ("DAPO", {"algorithm.name": "dapo"}),
-    "gigpo": ("GiGPO (anchored)", {"algorithm.name": "gigpo", "algorithm.anchored_gigpo": True}),
-    "depgpo": ("DepGPO, the paper's rules", {"algorithm.name": "depgpo", "credit.rules": "paper"}),
+    "anchored": ("GiGPO (anchored)", {"algorithm.name": "gigpo", "algorithm.anchored_gigpo": True}),
+    "paper": ("DepGPO, the paper's rules", {"algorithm.name": "depgpo", "credit.rules": "paper"}),
     "unfiltered": (
         "DepGPO, no verifier filter",
         {"algorithm.name": "depgpo", "credit.rules": "paper", "credit.verifier_filter": False},
     ),
     "extended": ("DepGPO, extended rules", {"algorithm.name": "depgpo", "credit.rules": "extended"}),
 }
-_ON_BRANCH = "SELECT round_id FROM experiment_rounds WHERE experiment = ANY(:names) AND on_head_branch"
-_USAGE = f"""
-SELECT sum(trajectories) AS trajectories, sum(no_relevant_write) AS no_write, sum(equal_credit) AS equal,
-       sum(incomplete_trace) AS incomplete, sum(errors) AS errors
-FROM credit_usage WHERE round_id IN ({_ON_BRANCH})"""
-_REWARDS = f"""
-SELECT avg(t.reward) FROM groups g JOIN trajectories t ON t.group_id = g.id JOIN rounds r ON r.id = g.round_id
-WHERE g.split = 'train' AND g.draw = 0 AND r.id IN ({_ON_BRANCH})
-GROUP BY r.number, g.batch ORDER BY r.number, g.batch"""
-
-_FAMILIES = f"""
-SELECT split_part(k.name, '-', 3), avg(t.reward)
-FROM groups g JOIN trajectories t ON t.group_id = g.id JOIN round_tasks k USING (round_id, split, task_id)
-WHERE g.split = 'test' AND g.round_id IN ({_ON_BRANCH} AND round_number = (
-    SELECT max(round_number) FROM experiment_rounds WHERE experiment = ANY(:names) AND on_head_branch))
-GROUP BY 1 ORDER BY 1"""
+RIVALS = {
+    "gigpo": "GiGPO",
+    "hgpo": "HGPO",
+    "graphgpo": "GraphGPO",
+    "g2po": "G2PO",
+    "gagpo": "GAGPO",
+    "central": "Central",
+    "hcapo": "HCAPO",
+}
+"""The rules among which the audit chooses."""
+ALGORITHMS |= {name: (title, {"algorithm.name": name}) for name, title in RIVALS.items()}
 
 
-def warm_start(args: argparse.Namespace) -> Arm:
-    settings = parse_settings(args.set) | {"evaluation.splits": ["validation", "test"]}
-    return Arm(args.name, args.recipe, settings, rounds=0)
+@dataclass(frozen=True)
+class Protocol:
+    """Everything that is fixed before a test task is run. The recipe has the tasks and the budget."""
+
+    recipe: str
+    algorithms: Sequence[str]
+    rivals: int
+    """How many more algorithms the audit chooses."""
+    rates: Sequence[float]
+    tuning_seeds: Sequence[int]
+    seeds: Sequence[int]
+    audited: int = 60
+    """The most passing trajectories that the audit runs again."""
 
 
-def _fork(warm: Arm, algorithm: str, learning_rate: float, seed: int, split: str) -> Arm:
-    settings = {"seed": seed, "update.rate": learning_rate, "evaluation.splits": [split]}
+PROTOCOLS = {
+    "long": Protocol(
+        recipe="depgpo-long",
+        algorithms=("grpo", "paper", "extended"),
+        rivals=2,
+        rates=(5e-4, 1e-3, 2e-3),
+        tuning_seeds=(101, 102),
+        seeds=(1, 2, 3, 4, 5),
+    ),
+    "short": Protocol(
+        recipe="depgpo-study",
+        algorithms=("grpo", "dapo", "anchored", "paper", "unfiltered", "extended"),
+        rivals=0,
+        rates=(6e-4, 1.2e-3, 2.4e-3),
+        tuning_seeds=(0,),
+        seeds=(1, 2, 3),
+    ),
+}
+
+
+def warm_start(name: str, recipe: str, settings: Mapping[str, Any]) -> Arm:
+    """It has no test tasks, and nor has a fork unless it asks for them."""
+    return Arm(name, recipe, {**settings, "generator.test": 0, "evaluation.splits": ["validation"]}, rounds=0)
+
+
+def sampled(warm: Arm, groups: int) -> Arm:
+    """A fork with one large batch, so that the warm start itself samples every group."""
+    batch = {"rollouts.updates": 1, "rollouts.tasks_per_update": groups, "rollouts.hindsight": True}
+    return warm.fork(f"sampled-{groups}", batch | {"rounds": 1, "evaluation.splits": []})
+
+
+def trained(warm: Arm, algorithm: str, learning_rate: float, seed: int, measured: Mapping[str, Any]) -> Arm:
+    settings = {"seed": seed, "update.rate": learning_rate, "rollouts.trace_all": False, **measured}
     return warm.fork(f"{algorithm}-{learning_rate:g}-{seed}", ALGORITHMS[algorithm][1] | settings)
 
 
-def _passing(experiment: str, metric: str, number: int = -1) -> Items:
-    """By instruction."""
-    with reading() as connection:
-        instructions = dict(connection.execute(text("SELECT sha256, instruction FROM tasks")).all())
-    if not (by_task := by_round(experiment, metric)[number]):
-        raise InputError(f"{experiment} has no {metric}. Set generator.validation and generator.test.")
-    return pooled((instructions[task], share) for task, share in by_task.items())
+def best_rivals(found: Audit, count: int) -> list[str]:
+    ranked = [one.rule for one in found.ranking.rules if one.rule in RIVALS]
+    if len(ranked) < count:
+        raise RunError("No audited pass beat its group, so the rules cannot be ranked. Raise --audited.")
+    return ranked[:count]
 
 
-def _by_family(arms: Sequence[Arm]) -> dict[str, float]:
-    return {row[0]: row[1] for row in _rows(_FAMILIES, arms)}
+def _choose_rivals(warm: Arm, protocol: Protocol, jobs: int) -> list[str]:
+    finish_arms([sample := sampled(warm, groups=-(-protocol.audited // 2))])
+    found = audit(sample.name, round_number=1, most=protocol.audited, workers=jobs)
+    rivals = best_rivals(found, protocol.rivals)
+    report_audit(found)
+    return rivals
 
 
-def _rows(query: str, arms: Sequence[Arm]) -> Sequence[Row[Any]]:
-    with reading() as connection:
-        return connection.execute(text(query), {"names": [arm.name for arm in arms]}).all()
+def _validation(arms: Sequence[Arm]) -> float:
+    return statistics.fmean(statistics.fmean(by_round(arm.name, "pass_at_1")[-1].values()) for arm in arms)
 
 
-def tune(warm: Arm, rates: Sequence[float], jobs: int) -> dict[str, float]:
-    arms = {(key, one): _fork(warm, key, one, 0, "validation") for key in ALGORITHMS for one in rates}
-    run_arms(list(arms.values()), jobs)
-    found = {key: statistics.fmean(by_round(arm.name, "pass_at_1")[-1].values()) for key, arm in arms.items()}
+def tune(warm: Arm, algorithms: Sequence[str], protocol: Protocol, jobs: int) -> dict[str, float]:
+    """Each algorithm's best rate, by the mean of the tuning seeds. A tie goes to the lower rate."""
+    rates = sorted(protocol.rates)
+    arms = {
+        (key, one): [trained(warm, key, one, seed, {}) for seed in protocol.tuning_seeds]
+        for key in algorithms
+        for one in rates
+    }
+    finish_arms([arm for runs in arms.values() for arm in runs], jobs)
+    found = {key: {one: _validation(arms[key, one]) for one in rates} for key in algorithms}
     print_table(
         ["Validation pass@1", *(f"Rate {one:g}" for one in rates)],
-        ([title, *(f"{found[key, one]:.1%}" for one in rates)] for key, (title, _) in ALGORITHMS.items()),
+        ([ALGORITHMS[key][0], *(f"{share:.1%}" for share in found[key].values())] for key in algorithms),
     )
-    return {key: max(rates, key=lambda one, key=key: found[key, one]) for key in ALGORITHMS}
+    return {key: max(rates, key=found[key].__getitem__) for key in algorithms}
 
 
-def _plot(path: Path, arms: dict[str, list[Arm]], start: Items, tested: dict[str, list[Items]]) -> None:
-    figure, (left, right) = reporting.panels(
-        "Training reward, mean of the seeds", "Test pass@1, 95% intervals"
-    )
-    for (key, (title, _)), colour in zip(ALGORITHMS.items(), reporting.COLOURS, strict=False):
-        rewards = [Estimate(reward) for (reward,) in _rows(_REWARDS, arms[key])]
-        reporting.curve(left, range(1, len(rewards) + 1), rewards, title, colour)
-    left.set_xlabel("Update")
-    left.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
-    ends = {ALGORITHMS[key][0]: within_bounds(over_seeds_and_items(runs)) for key, runs in tested.items()}
-    reporting.intervals(right, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
-    reporting.save(figure, path)
-
-
-def report(warm: Arm, arms: dict[str, list[Arm]], path: Path) -> None:
-    start = _passing(warm.name, "test_pass_at_1", 0)
-    tested = {key: [_passing(arm.name, "test_pass_at_1") for arm in runs] for key, runs in arms.items()}
-    rows = [["Warm start", rate(mean(start)), "", "", ""]]
-    for key, runs in tested.items():
-        gain = over_seeds_and_items([minus(run, start) for run in runs])
-        lead = over_seeds_and_items(list(map(minus, runs, tested["grpo"])))
-        seeds = ", ".join(f"{100 * statistics.fmean(run.values()):.1f}" for run in runs)
-        whole = rate(within_bounds(over_seeds_and_items(runs)))
-        rows.append([ALGORITHMS[key][0], whole, seeds, points(gain), "" if key == "grpo" else points(lead)])
-    print_table(["", "Test pass@1", "By seed", "Points over the warm start", "Points over GRPO"], rows)
-    families = {"Warm start": _by_family([warm])}
-    families |= {ALGORITHMS[key][0]: _by_family(runs) for key, runs in arms.items()}
-    print_table(
-        ["Test pass@1", *(f"`{family}`" for family in families["Warm start"])],
-        ([title, *(f"{share:.0%}" for share in found.values())] for title, found in families.items()),
-    )
-    rows = []
-    for key, runs in arms.items():
-        (count, *fallbacks, errors), title = _rows(_USAGE, runs)[0], ALGORITHMS[key][0]
-        shares = [f"{one / count:.1%}" if title.startswith("DepGPO") else "" for one in fallbacks]
-        rows.append([title, f"{count / len(runs):,.0f}", errors, *shares])
-    fell_back = ("Fell back: no relevant write", "Equal credit", "Incomplete trace")
-    print_table(["", "Trajectories in a run", "Errors", *fell_back], rows)
-    _plot(path, arms, start, tested)
+def _arguments(words: Sequence[str] | None) -> tuple[argparse.Namespace, Protocol]:
+    options = parser(__doc__, "")
+    options.add_argument("--protocol", choices=PROTOCOLS, default="long", help="long or short tasks")
+    options.add_argument("--until", choices=("audit", "tuning"), help="stop there, before any test task")
+    departures = options.add_argument_group("departures from the protocol")
+    departures.add_argument("--rates", type=float, nargs="+")
+    departures.add_argument("--seeds", type=positive, help="how many")
+    departures.add_argument("--tuning-seeds", type=positive, help="how many")
+    departures.add_argument("--audited", type=positive, help="passing trajectories")
+    args = options.parse_args(words)
+    args.name = args.name or f"depgpo-{args.protocol}"
+    fixed = PROTOCOLS[args.protocol]
+    changes = {
+        "recipe": args.recipe,
+        "rates": args.rates and sorted(set(args.rates)),
+        "seeds": args.seeds and range(1, args.seeds + 1),
+        "tuning_seeds": args.tuning_seeds and range(101, args.tuning_seeds + 101),
+        "audited": args.audited,
+    }
+    protocol = replace(fixed, **{key: value for key, value in changes.items() if value})
+    if set(protocol.seeds) & set(protocol.tuning_seeds):
+        raise InputError("The tuning seeds start at 101, so there can be at most 100 other seeds.")
+    if protocol != fixed or args.set:
+        print(f"These figures depart from the protocol `{args.protocol}`.\n")
+    return args, protocol
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    options = parser(__doc__, "depgpo-study")
-    options.add_argument("--rates", type=float, nargs="+", default=[6e-4, 1.2e-3, 2.4e-3])
-    options.add_argument("--seeds", type=positive, default=3)
-    args = options.parse_args(words)
-    run_arms([warm := warm_start(args)])
-    for metric in ("pass_at_1", "test_pass_at_1"):
-        _passing(warm.name, metric, 0)
+    args, protocol = _arguments(words)
+    settings = parse_settings(args.set)
+    tasks = load_recipe(protocol.recipe, settings).generator
+    if not (tasks.validation and tasks.test):
+        raise InputError("The study needs held-out tasks. Set generator.validation and generator.test.")
+
+    finish_arms([warm := warm_start(args.name, protocol.recipe, settings)])
+    print(f"The warm start's validation pass@1 is {rate(mean(passing(warm.name, 'pass_at_1')))}.\n")
+    rivals = _choose_rivals(warm, protocol, args.jobs) if protocol.rivals else []
+    if args.until == "audit":
+        return
+
+    rates = tune(warm, [*protocol.algorithms, *rivals], protocol, args.jobs)
+    if args.until == "tuning":
+        return
+
+    on_test = {"generator.test": tasks.test, "evaluation.splits": ["test"]}
     arms = {
-        key: [_fork(warm, key, best, seed + 1, "test") for seed in range(args.seeds)]
-        for key, best in tune(warm, args.rates, args.jobs).items()
+        ALGORITHMS[key][0]: [trained(warm, key, best, seed, on_test) for seed in protocol.seeds]
+        for key, best in rates.items()
     }
-    run_arms([arm for runs in arms.values() for arm in runs], args.jobs)
+    finish_arms([arm for runs in arms.values() for arm in runs], args.jobs)
     report(warm, arms, plot_path(args, "rewards"))
 
 

@@ -41,7 +41,7 @@ def test_queens_arms_need_steps():
 
 def test_each_algorithm_is_a_recipe_of_its_own():
     recipes = [load_recipe("depgpo-study", settings) for _, settings in depgpo.ALGORITHMS.values()]
-    assert len({recipe.model_dump_json() for recipe in recipes}) == 6
+    assert len({recipe.model_dump_json() for recipe in recipes}) == len(depgpo.ALGORITHMS)
 
 
 def test_a_fork_runs_and_is_reported_and_a_changed_recipe_is_refused(queen, sql, tmp_path, capsys):
