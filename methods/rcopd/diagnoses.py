@@ -80,9 +80,9 @@ def read_diagnosis(reply: str, steps: int) -> Diagnosis | str:
         return "it holds no JSON object with first_step"
     first = _step_number(found["first_step"])
     last = _step_number(found.get("last_step"))
-    if first == 0 or found["first_step"] is None:
+    if all(found.get(name) in (0, "0", None) for name in ("first_step", "last_step")):
         return NO_ERROR
-    if first is None or last is None or not first <= last <= steps:
+    if first is None or last is None or not 1 <= first <= last <= steps:
         return f"its steps are no range within 1 to {steps}"
     texts = []
     for name in _TEXTS:

@@ -48,6 +48,7 @@ def test_the_worked_batch():
         (blame(0), "no_error_found"),
         ('{"first_step": null}', "no_error_found"),
         ("I see no JSON.", "bad_diagnosis"),
+        (blame(0, 1), "bad_diagnosis"),
         (blame(3), "bad_diagnosis"),
         (blame(2, 1), "bad_diagnosis"),
         (blame(-1), "bad_diagnosis"),
