@@ -35,7 +35,7 @@ def first_round(claim: Claim) -> RoundResult:
     # 2. The teacher's explanations. They come before the curriculum, since a new tokenizer learns from them.
     positions = sampling.draw_positions(claim, "roots", recipe.seeding.positions)
     shards = shard_count(positions, recipe.round.shard)
-    run_shards(mining.teach_shard, claim, "roots", shards, title="Shards explained by the teacher")
+    run_shards(mining.teach_shard, claim, "roots", shards, encoder, title="Shards explained by the teacher")
     dataset = mining.close_dataset(claim)
 
     # 3. The curriculum, each stage from the best weights of the one before.

@@ -25,8 +25,8 @@ _LEGAL_MOVES = 40
 
 
 def _screening(recipe: QueenRecipe) -> int:
-    """How many searches it takes to find one position where a mistake is possible."""
-    return DECISIVE_POOL * (1 + _LEGAL_MOVES) if recipe.sources.decisive else 0
+    """The searches that find one position where a mistake is possible. Each line counts as one."""
+    return DECISIVE_POOL * _LEGAL_MOVES if recipe.sources.decisive else 0
 
 
 def _training_stage(name: str, section: str) -> Stage:
@@ -80,9 +80,10 @@ def _calls(role: str, settings: TeacherSettings | MergerSettings, calls: int, qu
 def _first_round(recipe: QueenRecipe) -> dict[str, Any]:
     taught = recipe.seeding.positions
     stages = recipe.curriculum.stages
+    followed = CANDIDATES if recipe.teacher.moves == "expert" else 0
     plies = recipe.rules.line_plies if recipe.teacher.kind == "chat" else recipe.teacher.template.line_plies
     return {
-        "engine_searches_at_most": taught * (2 + plies + _screening(recipe))
+        "engine_searches_at_most": taught * (2 + plies + followed + _screening(recipe))
         + recipe.expert.positions * recipe.trains_expert,
         "curriculum_steps_at_most": sum(recipe.curriculum.steps[stage - 1] for stage in stages),
         "seeding_steps_at_most": recipe.seeding.train.total_steps(taught),

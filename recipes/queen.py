@@ -1,17 +1,20 @@
 """The recipe of a Queen experiment."""
 
+import functools
 import math
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from lineal.methods.needs import Rule
 from lineal.methods.queen.curriculum import KINDS, MAX_PLIES, kind_weights
+from lineal.methods.queen.decisions import Decision
 from lineal.methods.queen.filters import RULES_VERSION, Context
 from lineal.methods.queen.merger import Merger, template_merger
 from lineal.methods.queen.rating import LadderSettings
-from lineal.methods.queen.seeding import Teacher
+from lineal.methods.queen.seeding import Teacher, seed_root
 from lineal.methods.queen.settings import RuleSettings
 from lineal.methods.queen.teacher import TemplateSettings, teach
 from lineal.methods.settings import Settings
@@ -166,6 +169,9 @@ class _Role(Settings):
 class TeacherSettings(_Role):
     hints: bool = True
     """Show a chat model the engine's best lines."""
+    moves: Literal["engine", "expert"] = "engine"
+    """Whose three moves it explains. A model learns the `expert`'s far sooner than the `engine`'s. A position
+    where the expert's first choice is a mistake gives no example."""
     template: TemplateSettings = TemplateSettings()
 
 
@@ -212,7 +218,8 @@ class QueenRecipe(Recipe):
     }
     FIXED: ClassVar[tuple[str, ...]] = (
         *("start", "decoder", "encoder", "bridge", "expert", "curriculum", "seeding"),
-        *("teacher.kind", "teacher.chat", "teacher.hints", "held_out.positions", "held_out.decisive"),
+        *("teacher.kind", "teacher.chat", "teacher.hints", "teacher.moves"),
+        *("held_out.positions", "held_out.decisive"),
     )
     OPERATIONAL: ClassVar[tuple[str, ...]] = (
         *Recipe.OPERATIONAL,
@@ -251,6 +258,12 @@ class QueenRecipe(Recipe):
     judge: ChatSettings | None = None
     """The chat model that `lineal eval` asks for its three scores."""
 
+    @model_validator(mode="after")
+    def _has_its_expert(self) -> Self:
+        if self.teacher.moves == "expert" and self.encoder.kind == "none":
+            raise ValueError('encoder.kind = "none" leaves no expert: set teacher.moves to "engine"')
+        return self
+
     @property
     def trains_expert(self) -> bool:
         return self.encoder.kind == "expert" and self.encoder.path is None
@@ -281,6 +294,17 @@ class QueenRecipe(Recipe):
             self.teacher.kind, "teacher", {"template": teach, "chat": None}
         )
         return found
+
+    def seeding_rule(self, seed: int, context: Context) -> Callable[[str], Rule[Decision]]:
+        """Round 0's rule for a FEN. `seed` is the round's."""
+        return functools.partial(
+            seed_root,
+            seed=seed,
+            teacher=self.teacher_function(),
+            context=context,
+            hints=self.teacher.hints,
+            expert=self.teacher.moves == "expert",
+        )
 
     def context(self, held_out: Container[str] = frozenset(), version: int = RULES_VERSION) -> Context:
         """What the rules need from the recipe. `version` is the rules' version when the round began."""

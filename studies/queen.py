@@ -1,6 +1,7 @@
-"""Does search distillation teach? Seven rounds on pawn endings, beside six controls.
+"""Does search distillation teach? Seven rounds on pawn endings, beside as many steps on the seed data.
 
-Every arm has the same seed, so the same held-out positions, and the same steps of fine-tuning.
+The arms of one seed have the same held-out positions, and the same steps of fine-tuning. Each is measured
+unaided and with legal decoding, so that learning the rules cannot pass for strength.
 """
 
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lineal.flows.queen_evaluation import evaluate
 from lineal.methods.errors import InputError, RunError
 from lineal.methods.queen.settings import RuleSettings
 from lineal.methods.statistics import paired_difference
@@ -15,11 +17,14 @@ from lineal.recipes.keys import flatten, parse_settings
 from lineal.recipes.loading import load_recipe
 from lineal.recipes.queen import QueenRecipe
 from studies import reporting
-from studies.arms import Arm, as_command, by_round, parser, plot_path, run_arms, try_arms
+from studies.arms import Arm, Items, as_command, by_round, parser, plot_path, run_arms, try_arms
 from studies.reporting import mean, points, print_table, rate
 
 _LENGTHS = {"line_plies", "sentences"}  # They say how much a small model can write, not what is kept.
 MAIN = "Search distillation"
+CONTROL = "The same steps on the seed data"
+_LEGAL = "eval/legal_decoding/general/no_mistake"
+_EXPERT = "eval/expert/general/no_mistake"
 
 
 def _rules(rules: RuleSettings) -> dict[str, Any]:
@@ -33,15 +38,17 @@ def _recipe(name: str, settings: dict[str, Any]) -> QueenRecipe:
 
 
 def arms(name: str, recipe_name: str, settings: dict[str, Any]) -> dict[str, Arm]:
-    recipe, main = _recipe(recipe_name, settings), Arm(name, recipe_name, settings)
-    seeding, later = recipe.seeding.train.steps, recipe.train.steps
+    recipe = _recipe(recipe_name, settings)
+    main = Arm(name, recipe_name, settings)
+    seeding = recipe.seeding.train.steps
+    later = recipe.train.steps
     if seeding is None or later is None:
         raise InputError("The arms need equal budgets. Set seeding.train.steps and train.steps.")
     steps = {"seeding.train.steps": seeding + recipe.rounds * later}
     positions = {"seeding.positions": recipe.seeding.positions + recipe.rounds * recipe.round.roots}
     return {
         MAIN: main,
-        "The same steps on the seed data": main.varied("seeds", steps, rounds=0),
+        CONTROL: main.varied("seeds", steps, rounds=0),
         "No encoder": main.varied("no-encoder", {"encoder.kind": "none"}),
         "No curriculum": main.varied("no-curriculum", {"curriculum.stages": []}),
         "The paper's rules": main.fork("paper", _rules(RuleSettings())),
@@ -68,45 +75,57 @@ def _plot(path: Path, found: dict[str, Arm]) -> None:
     reporting.save(figure, path)
 
 
+def _with_legal_decoding(experiment: str, number: int) -> Items:
+    evaluate(f"{experiment}@{number}", only=["substantiation"], raw=True, legal=True)
+    return by_round(experiment, _LEGAL)[number]
+
+
 def report(found: dict[str, Arm], path: Path) -> None:
-    """An arm that stopped is shown as far as it came."""
+    """One seed's table and plot. An arm that stopped is shown as far as it came."""
     curves = {title: rounds for title, arm in found.items() if (rounds := by_round(arm.name, "no_mistake"))}
-    ours, chance = curves[MAIN][-1], by_round(found[MAIN].name, "baseline/random_mover/no_mistake")[0]
-    rows = [["Random mover", "", rate(mean(chance)), "", points(paired_difference(ours, chance)), "100.0%"]]
+    main = found[MAIN].name
+    last = len(curves[MAIN]) - 1
+    ours = _with_legal_decoding(main, last)
+
+    def row(title: str, unaided: Items | None, legal: Items | None, strength: Items) -> list[str]:
+        behind = "" if strength is ours else points(paired_difference(ours, strength))
+        alone = [rate(mean(unaided)), f"{mean(legal).value:.1%}"] if unaided and legal else ["", ""]
+        return [title, *alone, rate(mean(strength)), behind]
+
+    rows = [row("Pawn-1", curves[MAIN][0], by_round(main, "legal")[0], _with_legal_decoding(main, 0))]
     for title, rounds in curves.items():
-        arm, first, last = found[title], rounds[0], rounds[-1]
-        if last.keys() != ours.keys():
-            raise RunError(f"{arm.name} has other held-out positions than {found[MAIN].name}.")
-        began, gain = rate(mean(first)), points(paired_difference(first, last))
-        if arm.rounds == 0:
-            began = gain = ""
-        elif len(rounds) < len(curves[MAIN]):
+        arm = found[title]
+        if rounds[-1].keys() != ours.keys():
+            raise RunError(f"{arm.name} has other held-out positions than {main}.")
+        strength = ours if title == MAIN else _with_legal_decoding(arm.name, len(rounds) - 1)
+        if arm.rounds != 0 and len(rounds) <= last:
             title += f" (stopped at Pawn-{len(rounds)})"
-        behind = "" if title == MAIN else points(paired_difference(ours, last))
-        rows.append(
-            [
-                title,
-                began,
-                rate(mean(last)),
-                gain,
-                behind,
-                f"{mean(by_round(arm.name, 'legal')[-1]).value:.1%}",
-            ]
-        )
-    print_table(
-        ["", "Pawn-1", "At the end", "Points gained", "Points over search distillation", "Legal"], rows
-    )
+        rows.append(row(title, rounds[-1], by_round(arm.name, "legal")[-1], strength))
+    if expert := by_round(main, _EXPERT)[last]:
+        rows.append(row("The expert alone", None, None, expert))
+    rows.append(row("Random mover", None, None, by_round(main, "baseline/random_mover/no_mistake")[0]))
+    print_table([main, "Unaided", "Legal", "With legal decoding", "Points over search distillation"], rows)
     _plot(path, {title: found[title] for title in curves})
 
 
 def main(words: Sequence[str] | None = None) -> None:
-    args = parser(__doc__, "queen-endgames").parse_args(words)
-    found = arms(args.name, args.recipe, parse_settings(args.set))
+    options = parser(__doc__, "queen-endgames")
+    options.add_argument(
+        "--seeds", type=int, nargs="+", default=[2, 3], help="the recipe was tuned under seed 1"
+    )
+    options.add_argument("--ablations", action="store_true", help="add five more arms to each seed")
+    args = options.parse_args(words)
+    studies = {}
+    for seed in dict.fromkeys(args.seeds):
+        every = arms(f"{args.name}-{seed}", args.recipe, parse_settings(args.set) | {"seed": seed})
+        studies[seed] = every if args.ablations else {title: every[title] for title in (MAIN, CONTROL)}
     # Round 0 comes first, for the forks, and fills the store of engine results that all arms use.
-    run_arms([replace(found[MAIN], rounds=0)])
-    faults = try_arms(list(found.values()), args.jobs)
-    if args.name not in faults:
-        report(found, plot_path(args, "rounds"))
+    run_arms([replace(found[MAIN], rounds=0) for found in studies.values()], args.jobs)
+    faults = try_arms([arm for found in studies.values() for arm in found.values()], args.jobs)
+    plot = plot_path(args, "rounds")
+    for seed, found in studies.items():
+        if found[MAIN].name not in faults:
+            report(found, plot.with_stem(f"{plot.stem}-{seed}"))
     if faults:
         raise RunError("\n".join(faults.values()))
 

@@ -120,6 +120,8 @@ def print_derivation(found: Derivation) -> None:
         for claim in found.false_claims:
             facts.add(label(claim.reason, body=claim.sentence, style="red"))
     tree.add(label("Engine", f"{found.engine_move}, {in_pawns(found.score)} for {side}", found.engine or ""))
+    if found.expert_moves:
+        tree.add(label("Expert", f"{', '.join(found.expert_moves)}, the likeliest first"))
     if found.children:
         units = f"(scores in pawns and losses are for {side}; each text is for the other side)"
         children = tree.add(label("Children", units))

@@ -25,6 +25,7 @@ def root_values(decision: Decision) -> Values:
         "outcome": decision.outcome,
         "reason": storable(decision.reason),
         "call_id": decision.call_id,
+        "expert_moves": " ".join(decision.expert_moves) or None,
     }
 
 

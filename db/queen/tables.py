@@ -126,6 +126,9 @@ roots = Table(
     required("outcome", Text, " ".join(f"{name}: {meaning}" for name, meaning in OUTCOMES.items())),
     required("reason", Text, "The figures behind the outcome, in words."),
     link("call_id", "chat_calls", "The teacher's call.", nullable=True),
+    optional(
+        "expert_moves", Text, "The expert's likeliest moves in UCI notation, if the teacher followed it."
+    ),
     UniqueConstraint("sample_id", "depth"),
     Index(None, "round_id", "outcome", "id"),  # The funnel then reads none of the texts, and lists are paged.
     Index("roots_placement_idx", text("split_part(fen, ' ', 1)")),

@@ -24,10 +24,9 @@ from lineal.methods.errors import InputError
 from lineal.methods.needs import Answered, Ask, Provider, Rule, settle
 from lineal.methods.queen.decisions import Decision
 from lineal.methods.queen.merge_schema import same_schemas
-from lineal.methods.queen.needs import Text
+from lineal.methods.queen.needs import ExpertMoves, Text
 from lineal.methods.queen.rules import decide
 from lineal.methods.queen.scores import Lines, Search
-from lineal.methods.queen.seeding import seed_root
 from lineal.recipes.keys import difference, within
 from lineal.recipes.queen import QueenRecipe
 from lineal.workspace.progress import progress
@@ -83,7 +82,7 @@ class _Replayer:
         self.recipe = recipe
         self.report = report
         self.context = recipe.context(off_limits(connection, stored.id), stored.rules_version)
-        self.teacher = None if stored.number else recipe.teacher_function()
+        self.seeding = None if stored.number else recipe.seeding_rule(stored.seed, self.context)
         self.engine_id = engine_of(connection, stored.id)
         changed = difference(stored.recipe.model_dump(mode="json"), recipe.model_dump(mode="json"))
         self.varied = bool(changed)
@@ -117,10 +116,9 @@ class _Replayer:
 
     def _rule(self, visit: _Visit) -> Rule[Decision | None]:
         try:
-            if self.round.number:
+            if self.seeding is None:
                 return (yield from decide(visit.fen, visit.depth, visit.text or "", self.context))
-            hints = self.recipe.teacher.hints
-            return (yield from seed_root(visit.fen, self.round.seed, self.teacher, self.context, hints=hints))
+            return (yield from self.seeding(visit.fen))
         except ValueError:
             if self.varied:  # A user's own merger may have raised it. That is not missing evidence.
                 raise
@@ -133,7 +131,16 @@ class _Replayer:
         def replies(needs: Sequence[tuple[int, Ask]]) -> list[Answered | None]:
             return [self._reply(visits[index].stored, need) for index, need in needs]
 
-        providers: dict[type, Provider] = {Search: self._searches, Text: texts, Ask: replies}
+        def expert(needs: Sequence[tuple[int, ExpertMoves]]) -> list[tuple[str, ...] | None]:
+            stored = (visits[index].stored.row["expert_moves"] for index, _ in needs)
+            return [tuple(moves.split()) if moves else None for moves in stored]
+
+        providers: dict[type, Provider] = {
+            Search: self._searches,
+            Text: texts,
+            ExpertMoves: expert,
+            Ask: replies,
+        }
         return settle([self._rule(visit) for visit in visits], providers)
 
     def _searches(self, needs: Sequence[tuple[int, Search]]) -> list[Lines | None]:

@@ -139,6 +139,8 @@ class Derivation:
     score: Score
     engine_move: str
     """The engine's best move, in SAN."""
+    expert_moves: list[str]
+    """The expert's likeliest moves in SAN, if the teacher followed it."""
     merge: Merged | None
     children: list[Candidate]
     recursion: list[Link]
@@ -241,6 +243,7 @@ def derivation(connection: Connection, root_id: int) -> Derivation:
         engine=root.engine,
         score=Score(root.cp, root.mate),
         engine_move=san(root.fen, root.engine_move),
+        expert_moves=[san(root.fen, move) for move in (root.expert_moves or "").split()],
         merge=_merged(root, stored.merge, stored.call) if stored.merge else None,
         children=[_candidate(root, row, chosen_id, became) for _, row in sorted(stored.children.items())],
         recursion=[_link(each, became) for _, each in sorted(chain.roots.items())],

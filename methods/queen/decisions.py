@@ -87,6 +87,8 @@ class Decision:
     claims: list[Claim] = field(default_factory=list)
     call_id: int | None = None
     """The stored chat call, where a chat model was the teacher."""
+    expert_moves: tuple[str, ...] = ()
+    """The expert's likeliest moves in UCI notation, where the teacher followed it."""
     readable: str = ""
     """The example in ordinary notation, if it is kept."""
     position_key: str = ""

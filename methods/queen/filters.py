@@ -46,6 +46,7 @@ _REASONS_2 = {
         "than the model's own {other}"
     ),
     "mistaken_best": "its best move {move} loses {loss:.2f} of win rate for {side}",
+    "replaced": "the children's choice {move} was passed over: it loses {loss:.2f} of win rate for {side}",
     "evaluation_off": "the children's evaluation is {off:.3f} of win rate from the engine's",
     "mistaken_line": (
         "move {number} of its line, {move}, loses {loss:.2f} of win rate for {side} "
@@ -56,7 +57,7 @@ _REASONS_2 = {
     "no_own_line": "the model gave no line of its own, and the merged line is legal",
     "no_merged_line": "the merge has no line to compare, and its moves are legal",
 }
-_REASONS = {1: _REASONS_1, 2: _REASONS_2, 3: _REASONS_2}
+_REASONS = {1: _REASONS_2 | _REASONS_1, 2: _REASONS_2, 3: _REASONS_2}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from lineal.methods.queen.explanation import Explanation, parse_explanation
 from lineal.methods.queen.facts import check_claims, check_sentences
 from lineal.methods.queen.needs import best_lines, line_losses, lost
 from lineal.methods.queen.positions import after, final_score
-from lineal.methods.queen.scores import MISTAKE
+from lineal.methods.queen.scores import MISTAKE, Search
 from lineal.methods.queen.tokens import read_line, read_move, write_line
 
 
@@ -64,6 +64,17 @@ def random_mover(fen: str, nodes: int) -> Rule[float]:
     best, *results = yield from best_lines([board, *(after(board, move) for move in moves)], nodes)
     losses = [lost(best, move, line.score) for move, line in zip(moves, results, strict=True)]
     return sum(loss < MISTAKE for loss in losses) / len(moves)
+
+
+def allows_mistake(fen: str, nodes: int) -> Rule[bool]:
+    """Whether some legal move is a mistake, by the searches that would grade it."""
+    return (yield from random_mover(fen, nodes)) < 1
+
+
+def seems_to_allow_mistake(fen: str, nodes: int) -> Rule[bool]:
+    """The same by one search of all moves, which is quicker, and can disagree with the grader."""
+    (lines,) = yield [Search(fen, nodes, chess.Board(fen).legal_moves.count())]
+    return bool(lines[0].score.win_rate - lines[-1].score.win_rate >= MISTAKE)
 
 
 ENGINE_ADVANTAGE = 10

@@ -17,6 +17,12 @@ class Text(NamedTuple):
     fen: str
 
 
+class ExpertMoves(NamedTuple):
+    """A request for the expert's three likeliest moves. The answer has them in UCI, the likeliest first."""
+
+    fen: str
+
+
 def best_lines(boards: Sequence[chess.Board], nodes: int) -> Rule[list[Line]]:
     """The engine's best line on each board. A finished game needs no search."""
     ends = [final_score(board) for board in boards]

@@ -61,10 +61,17 @@ def decide(fen: str, depth: int, text: str, context: Context) -> Rule[Decision]:
     trigger = _find_trigger(decision, ranking[0], context)
     if trigger and _recurses(decision, trigger, context):
         return decision
+    favourite = ranking[0]
+    if context.rules.mistaken_best == "replace":
+        ranking.sort(key=lambda place: decision.children[place].loss >= context.rules.mistake)
     merged = yield from _merge(board, decision, ranking, explained, context)
     if isinstance(merged, Decision):
         return merged
-    return (yield from _filter(board, decision, merged, own, context))
+    yield from _filter(board, decision, merged, own, context)
+    if ranking[0] != favourite:
+        passed = decision.children[favourite]
+        decision.reason += "; " + context.reason("replaced", board.turn, move=passed.san, loss=passed.loss)
+    return decision
 
 
 def _children(board: chess.Board, moves: list[chess.Move], best: Line, context: Context) -> Rule[list[Child]]:
@@ -243,7 +250,7 @@ def _filter(
         if again and _recurses(decision, (merge.chosen, reason), context):
             return decision
         return decision.ends("worse_line", reason)
-    if rules.mistaken_best == "drop" and chosen.loss >= rules.mistake:
+    if rules.mistaken_best != "keep" and chosen.loss >= rules.mistake:
         blunder = context.reason("mistaken_best", board.turn, move=chosen.san, loss=chosen.loss)
         return decision.ends("mistake", blunder)
     off = abs(chosen.evaluation.backed_up().win_rate - decision.score.win_rate) if chosen.evaluation else 1.0

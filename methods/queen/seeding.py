@@ -1,5 +1,6 @@
 """Round 0's rule: a teacher explains a position, and a text with an illegal move or a mistake is dropped."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import chess
@@ -9,11 +10,11 @@ from lineal.methods.needs import Ask, Rule
 from lineal.methods.queen.decisions import Decision
 from lineal.methods.queen.explanation import CANDIDATES, Explanation
 from lineal.methods.queen.filters import Context, check_prose, illegal_part
-from lineal.methods.queen.needs import best_lines, line_losses, lost
+from lineal.methods.queen.needs import ExpertMoves, best_lines, line_losses, lost, move_score
 from lineal.methods.queen.positions import after
 from lineal.methods.queen.prompts import teacher_messages
 from lineal.methods.queen.replies import Rejection, read_reply
-from lineal.methods.queen.scores import Lines, Search
+from lineal.methods.queen.scores import Line, Lines, Search
 from lineal.methods.queen.teacher import TemplateSettings
 from lineal.methods.queen.tokens import read_line
 
@@ -22,7 +23,7 @@ class Teacher(Protocol):
     def __call__(
         self, board: chess.Board, lines: Lines, settings: TemplateSettings, seed: int, /
     ) -> Explanation:
-        """`lines` are the engine's best three. It must be pure: replay calls it again."""
+        """`lines` are three candidates, the one to explain first. It must be pure: replay calls it again."""
 
 
 def _first_loss(board: chess.Board, move: chess.Move, lines: Lines, nodes: int) -> Rule[float]:
@@ -55,13 +56,37 @@ def _worst_mistake(
     return context.reason("mistaken_line", board.turn, number=ply + 1, move=played, other=better, loss=loss)
 
 
+def _experts_lines(board: chess.Board, likeliest: Sequence[str], best: Line, nodes: int) -> Rule[Lines]:
+    """The expert's moves, each with the engine's score and continuation. `best` is the engine's own line."""
+    moves = [chess.Move.from_uci(uci) for uci in likeliest]
+    results = yield from best_lines([after(board, move) for move in moves], nodes)
+    return tuple(
+        Line(move_score(best, move, result.score), (move.uci(), *result.moves))
+        for move, result in zip(moves, results, strict=True)
+    )
+
+
 def seed_root(
-    fen: str, seed: int, teacher: Teacher | None, context: Context, *, hints: bool = True
+    fen: str,
+    seed: int,
+    teacher: Teacher | None,
+    context: Context,
+    *,
+    hints: bool = True,
+    expert: bool = False,
 ) -> Rule[Decision]:
-    """`seed` is the round's. Without a `teacher` a chat model is asked, and `hints` shows it the lines."""
+    """`seed` is the round's. Without a `teacher` a chat model is asked, and `hints` shows it the lines.
+
+    The lines are the engine's best three, or with `expert` those of the expert's likeliest three moves.
+    """
     board = chess.Board(fen)
-    (lines,) = yield [Search(fen, context.nodes, CANDIDATES)]
-    decision = Decision(fen, 0, None, lines[0].score, lines[0].moves[0])
+    (searched,) = yield [Search(fen, context.nodes, 1 if expert else CANDIDATES)]
+    best = searched[0]
+    decision = Decision(fen, 0, None, best.score, best.moves[0])
+    lines = searched
+    if expert:
+        (decision.expert_moves,) = yield [ExpertMoves(fen)]
+        lines = yield from _experts_lines(board, decision.expert_moves, best, context.nodes)
     taught: Explanation | Rejection
     if teacher is not None:
         taught = teacher(board, lines, context.template, derive_seed(seed, "teacher", fen))
@@ -79,9 +104,10 @@ def seed_root(
     if fault := illegal_part(board, taught):
         return decision.ends("illegal_line", fault)
     assert taught.best_move is not None
-    best = (taught.best_move,)
-    for line in [taught.line] if taught.line[:1] == best else [taught.line, best]:
-        if mistake := (yield from _worst_mistake(board, read_line(board, line, board.turn), lines, context)):
+    first = (taught.best_move,)
+    for line in [taught.line] if taught.line[:1] == first else [taught.line, first]:
+        moves = read_line(board, line, board.turn)
+        if mistake := (yield from _worst_mistake(board, moves, searched, context)):
             return decision.ends("mistake", mistake)
     reason = "the teacher's moves are legal, and none is a mistake"
     return check_prose(decision, board, taught, context, reason)

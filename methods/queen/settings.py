@@ -37,8 +37,9 @@ class RuleSettings(Settings):
     """Whose evaluation the example states."""
     evaluation_margin: float = Field(0.075, gt=0, le=1)
     """With `evaluation = "engine"`, drop a merge if the children's evaluation is this far from it."""
-    mistaken_best: Literal["keep", "drop"] = "keep"
-    """What becomes of a merge that passes the filter although its best move is a mistake."""
+    mistaken_best: Literal["keep", "drop", "replace"] = "keep"
+    """If the children's evaluations put a mistake first, `keep` the merge, `drop` it, or `replace` that move
+    with the candidate that they rank highest among those that are no mistake."""
     filter_margin: float = Field(0, ge=0, le=1)
     """Drop a merge if, where its line first differs from the model's own, it is worse by more than this."""
     facts: Literal["off", "record", "filter", "repair"] = "record"

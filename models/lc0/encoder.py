@@ -66,8 +66,9 @@ class Lc0Encoder(Encoder):
             for board, row, outcome in zip(boards, logits, outcomes, strict=True)
         ]
 
-    def likeliest_moves(self, fens: Sequence[str]) -> list[chess.Move]:
-        return [max(output.policy, key=output.policy.__getitem__) for output in self.evaluate(fens)]
+    def likeliest_moves(self, fens: Sequence[str]) -> list[list[chess.Move]]:
+        policies = [output.policy for output in self.evaluate(fens)]
+        return [sorted(policy, key=policy.__getitem__, reverse=True) for policy in policies]
 
     @classmethod
     def from_weights(cls, config: NetworkConfig, weights: Mapping[str, Tensor]) -> Self:

@@ -33,8 +33,8 @@ class Encoder(nn.Module, ABC):
     def forward(self, fens: Sequence[str]) -> list[Tensor]:
         """`depth` states of shape [batch, 64, width], on this module's device."""
 
-    def likeliest_moves(self, fens: Sequence[str]) -> list[chess.Move] | None:
-        """The legal move that its own policy prefers in each position, or None if it has no policy."""
+    def likeliest_moves(self, fens: Sequence[str]) -> list[list[chess.Move]] | None:
+        """Each position's legal moves, in its own policy's order of preference. None if it has no policy."""
         return None
 
     @classmethod

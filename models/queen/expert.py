@@ -49,10 +49,12 @@ def _white_index(uci: str) -> int:
     return 64 * chess.parse_square(uci[:2]) + chess.parse_square(uci[2:4])
 
 
-def _likeliest(board: chess.Board, logits: Sequence[float]) -> chess.Move:
-    """Of promotions, which share a logit, it takes the queen."""
-    return max(
-        board.legal_moves, key=lambda move: (logits[move_index(move.uci(), board.turn)], move.promotion or 0)
+def _likeliest(board: chess.Board, logits: Sequence[float]) -> list[chess.Move]:
+    """Of promotions, which share a logit, the queen comes first."""
+    return sorted(
+        board.legal_moves,
+        key=lambda move: (logits[move_index(move.uci(), board.turn)], move.promotion or 0),
+        reverse=True,
     )
 
 
@@ -138,7 +140,7 @@ class Expert(Encoder):
         pooled = torch.cat([squares.mean(dim=1), squares.amax(dim=1)], dim=-1)
         return ExpertLogits(self.value(pooled)[:, 0].float(), moves.flatten(1).float(), ends.float())
 
-    def likeliest_moves(self, fens: Sequence[str]) -> list[chess.Move]:
+    def likeliest_moves(self, fens: Sequence[str]) -> list[list[chess.Move]]:
         logits = self.judge([square_codes(fen) for fen in fens]).moves.tolist()
         return list(map(_likeliest, map(chess.Board, fens), logits))
 

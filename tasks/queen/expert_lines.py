@@ -1,4 +1,4 @@
-"""The lines that a checkpoint's encoder plays by its own policy, without the decoder or any search."""
+"""The moves and lines that a checkpoint's encoder plays by its own policy, without any search."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,8 @@ import torch
 
 from lineal.db.checkpoints import get_checkpoint
 from lineal.db.queen.datasets import read_answers, write_answers
+from lineal.methods.errors import InputError
+from lineal.methods.queen.explanation import CANDIDATES
 from lineal.methods.queen.grading import explanation_of_line
 from lineal.methods.queen.positions import final_score
 from lineal.models.queen.encoder import Encoder, load_encoder
@@ -16,6 +18,31 @@ from lineal.tasks.training_runs import checkout
 from lineal.workspace.database import database, reading
 from lineal.workspace.progress import progress
 
+_BATCH = 64
+"""Fixed, since a batch's size changes rounding, and with it the order of nearly equal moves."""
+
+
+def _loaded(encoder_id: int, recipe: QueenRecipe) -> Encoder:
+    torch.set_num_threads(recipe.threads)
+    with checkout(encoder_id) as folder:
+        return load_encoder(folder).to(default_device())
+
+
+@torch.no_grad()
+def candidates(encoder_id: int, fens: Sequence[str], recipe: QueenRecipe) -> list[tuple[str, ...]]:
+    """The three likeliest moves in each position, in UCI notation."""
+    encoder = _loaded(encoder_id, recipe)
+    found = []
+    for begin in range(0, len(fens), _BATCH):
+        ranked = encoder.likeliest_moves(fens[begin : begin + _BATCH])
+        if ranked is None:
+            raise InputError(
+                f"The encoder {recipe.encoder.kind} has no policy for the teacher to follow. Give it "
+                '`likeliest_moves`, or set teacher.moves to "engine".'
+            )
+        found += [tuple(move.uci() for move in moves[:CANDIDATES]) for moves in ranked]
+    return found
+
 
 @torch.no_grad()
 def played_lines(encoder: Encoder, fens: Sequence[str], plies: int) -> list[list[chess.Move]] | None:
@@ -23,11 +50,11 @@ def played_lines(encoder: Encoder, fens: Sequence[str], plies: int) -> list[list
     boards = [chess.Board(fen) for fen in fens]
     playing = boards
     for _ in range(plies):
-        moves = encoder.likeliest_moves([board.fen() for board in playing])
-        if moves is None:
+        ranked = encoder.likeliest_moves([board.fen() for board in playing])
+        if ranked is None:
             return None
-        for board, move in zip(playing, moves, strict=True):
-            board.push(move)
+        for board, moves in zip(playing, ranked, strict=True):
+            board.push(moves[0])
         if not (playing := [board for board in playing if final_score(board) is None]):
             break
     return [board.move_stack for board in boards]
@@ -43,9 +70,7 @@ def expert_texts(
     if encoder_id is None:
         return None
     if missing := [fen for fen in fens if fen not in texts]:
-        torch.set_num_threads(recipe.threads)
-        with checkout(encoder_id) as folder:
-            encoder = load_encoder(folder).to(default_device())
+        encoder = _loaded(encoder_id, recipe)
         if played_lines(encoder, missing[:1], 1) is None:
             return None
         with progress("Lines of the expert", len(fens), len(fens) - len(missing)) as advance:

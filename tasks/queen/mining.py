@@ -21,14 +21,14 @@ from lineal.methods.errors import RunError
 from lineal.methods.hashing import derive_seed
 from lineal.methods.needs import Ask, Provider, settle
 from lineal.methods.queen.decisions import Decision
-from lineal.methods.queen.needs import Text
+from lineal.methods.queen.needs import ExpertMoves, Text
 from lineal.methods.queen.rules import mine
 from lineal.methods.queen.scores import Search
-from lineal.methods.queen.seeding import seed_root
 from lineal.models.queen.model import QueenModel
 from lineal.recipes.models import Precision
 from lineal.recipes.queen import MergerSettings, QueenRecipe, TeacherSettings
 from lineal.tasks.chat_calls import chat_provider, release_chats
+from lineal.tasks.queen.expert_lines import candidates
 from lineal.tasks.queen.searches import stored_engine
 from lineal.tasks.rounds import commit, commit_shard, round_and_recipe, round_task
 from lineal.tasks.training_runs import checkout
@@ -81,14 +81,19 @@ def _store(
 
 
 @round_task
-def teach_shard(claim: Claim, number: int) -> None:
+def teach_shard(claim: Claim, number: int, encoder_id: int | None) -> None:
     this, recipe = round_and_recipe(claim, QueenRecipe)
     drawn = _shard_roots(this, recipe, number)
-    teacher = recipe.teacher_function()
-    context = recipe.context(version=this.rules_version)
-    rules = [seed_root(row.fen, this.seed, teacher, context, hints=recipe.teacher.hints) for row in drawn]
+    rule = recipe.seeding_rule(this.seed, recipe.context(version=this.rules_version))
+
+    def expert(needs: Sequence[tuple[int, ExpertMoves]]) -> list[tuple[str, ...]]:
+        assert encoder_id is not None
+        return candidates(encoder_id, [need.fen for _, need in needs], recipe)
+
     with stored_engine(recipe.engine) as engine, engine.deferring():
-        decisions = settle(rules, {Search: engine.provide, **_chat(this, "teacher", recipe.teacher)})
+        providers: dict[type, Provider] = {Search: engine.provide, ExpertMoves: expert}
+        providers |= _chat(this, "teacher", recipe.teacher)
+        decisions = settle([rule(row.fen) for row in drawn], providers)
     _store(claim, number, drawn, [[decision] if decision else None for decision in decisions])
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import cast
@@ -32,8 +32,8 @@ from lineal.lineage.queen.contents import WHOLE, Library, keys_of
 from lineal.lineage.queen.exclusions import Followed, Lost, follow
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash, content_of, derive_seed
-from lineal.methods.needs import settle
-from lineal.methods.queen.grading import random_mover
+from lineal.methods.needs import Rule, settle
+from lineal.methods.queen.grading import allows_mistake, seems_to_allow_mistake
 from lineal.methods.queen.positions import final_score, position_key, read_fen
 from lineal.methods.queen.scores import Search
 from lineal.recipes.components import component_identity, load_component
@@ -241,7 +241,9 @@ class Drawing:
             del shares[kind]
 
 
-def _decisive(drawing: Drawing, count: int, nodes: int) -> list[Drawn]:
+def _decisive(
+    drawing: Drawing, count: int, test: Callable[[str, int], Rule[bool]], nodes: int
+) -> list[Drawn]:
     """Draws positions in which at least one legal move is a mistake."""
     drawn = list(drawing.draw(count * DECISIVE_POOL))
     random.Random(drawing.round_seed).shuffle(drawn)
@@ -253,8 +255,8 @@ def _decisive(drawing: Drawing, count: int, nodes: int) -> list[Drawn]:
     ):
         for begin in range(0, len(drawn), 64):
             part = drawn[begin : begin + 64]
-            chances = settle([random_mover(item.fen, nodes) for item in part], {Search: engine.provide})
-            decisive = [item for item, chance in zip(part, chances, strict=True) if chance != 1]
+            verdicts = settle([test(item.fen, nodes) for item in part], {Search: engine.provide})
+            decisive = [item for item, verdict in zip(part, verdicts, strict=True) if verdict]
             found = decisive[: count - len(chosen)]
             chosen += found
             advance(len(found))
@@ -270,9 +272,9 @@ def _draw_and_store(claim: Claim, purpose: Purpose, count: int) -> None:
     drawing = Drawing(this, recipe, purpose)
     drawn: Iterable[Drawn]
     if purpose == "held_out" and recipe.held_out.decisive:
-        drawn = _decisive(drawing, count, recipe.held_out.nodes)
+        drawn = _decisive(drawing, count, allows_mistake, recipe.held_out.nodes)
     elif purpose == "roots" and recipe.sources.decisive:
-        drawn = _decisive(drawing, count, recipe.engine.nodes)
+        drawn = _decisive(drawing, count, seems_to_allow_mistake, recipe.engine.nodes)
     else:
         drawn = drawing.draw(count)
     with commit_shard(claim, f"draw {purpose}") as connection:

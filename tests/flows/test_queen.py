@@ -9,7 +9,7 @@ import pytest
 from lineal.flows.session import prefect_session
 from lineal.lineage.queen.why import why
 from lineal.methods.needs import settle
-from lineal.methods.queen.grading import random_mover
+from lineal.methods.queen.grading import allows_mistake, seems_to_allow_mistake
 from lineal.methods.queen.positions import position_key
 from lineal.methods.queen.scores import Search
 from lineal.recipes.queen import EngineSettings
@@ -103,15 +103,16 @@ def test_decisive_sources_give_only_positions_where_a_mistake_is_possible(queen,
     lineal("fork", queen, "decisive", "--at", 0, *tiny.flags(decisive))
     lineal("run", "--name", "decisive", "--rounds", 1)
 
-    def chances(experiment):
+    def verdicts(experiment, rule):
         rows = sql(f"""
             SELECT fen FROM samples JOIN experiment_rounds USING (round_id)
             WHERE experiment = '{experiment}' AND round_number = 1 AND purpose = 'roots'""")
         with stored_engine(EngineSettings()) as engine:
-            return settle([random_mover(row["fen"], 100) for row in rows], {Search: engine.provide})
+            return settle([rule(row["fen"], 100) for row in rows], {Search: engine.provide})
 
-    assert len(found := chances("decisive")) == tiny.QUEEN["round.roots"] and max(found) < 1
-    assert max(chances(queen)) == 1
+    assert verdicts("decisive", seems_to_allow_mistake) == [True] * tiny.QUEEN["round.roots"]
+    assert not all(verdicts(queen, seems_to_allow_mistake))
+    assert sum(verdicts("decisive", allows_mistake)) > 1.5 * sum(verdicts(queen, allows_mistake))
 
 
 def test_examples_lead_back_to_their_game_ply_or_puzzle(mixed, files, sql):

@@ -52,7 +52,10 @@ def test_a_fork_runs_and_is_reported_and_a_changed_recipe_is_refused(queen, sql,
     [end] = sql(f"""SELECT value FROM metrics JOIN experiments e ON head_id = round_id
                     WHERE e.name = '{fork.name}' AND metrics.name = 'no_mistake'""")
     [row] = [line for line in capsys.readouterr().out.splitlines() if "Control (stopped at Pawn-2)" in line]
-    assert row.split(" | ")[2].startswith(f"{end['value']:.1%}")
+    [legal] = sql(f"""SELECT value FROM metrics JOIN experiments e ON head_id = round_id
+                      WHERE e.name = '{fork.name}' AND metrics.name = '{queen_study._LEGAL}'""")
+    assert row.split(" | ")[1].startswith(f"{end['value']:.1%}")
+    assert row.split(" | ")[3].startswith(f"{legal['value']:.1%}")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(InputError, match=r"rules\.depth: 0 -> 2"):
         arms.run_arms([main.fork("control", {"rules.depth": 2})])

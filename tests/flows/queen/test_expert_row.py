@@ -29,7 +29,7 @@ def test_the_experts_row_grades_the_stored_encoders_moves(queen, lineal, sql, mo
     samples = "samples JOIN experiment_rounds USING (round_id)"
     held_out = sql(f"SELECT fen FROM {samples} WHERE {where} AND purpose = 'held_out'")
     fens = [row["fen"] for row in held_out]
-    moves = encoder.likeliest_moves(fens)
+    moves = [ranked[0] for ranked in encoder.likeliest_moves(fens)]
     rules = [
         grade(fen, explanation_of_line(chess.Board(fen), [move]), 200)
         for fen, move in zip(fens, moves, strict=True)
@@ -69,7 +69,7 @@ def test_without_the_encoders_files_the_rest_is_still_reported(queen, monkeypatc
 def test_a_line_is_played_by_both_sides_and_ends_with_the_game():
     class FirstInOrder(Expert):
         def likeliest_moves(self, fens):
-            return [min(chess.Board(fen).legal_moves, key=chess.Move.uci) for fen in fens]
+            return [sorted(chess.Board(fen).legal_moves, key=chess.Move.uci) for fen in fens]
 
     fens = ["8/8/8/8/8/4k3/1p6/K7 w - - 0 1", "8/8/8/8/8/4k3/8/Kr6 w - - 0 1", chess.STARTING_FEN]
     lines = expert_lines.played_lines(FirstInOrder(1, 8, 1), fens, 3)

@@ -1,11 +1,15 @@
-"""The ablations, and a round that starts from a released checkpoint."""
+"""The ablations, a teacher that follows an Lc0 network, and a start from a released checkpoint."""
 
+import chess
 import pytest
 
 from lineal.flows.run import run
+from lineal.lineage.replay import replay
+from lineal.models.lc0.encoder import Lc0Encoder
 from lineal.models.queen.released import load_released
 from lineal.tasks.queen.players import find_checkpoint
 from tests import tiny
+from tests.lc0_networks import write_tower
 from tests.released_folder import PROMPT, write_release
 
 LEAST = tiny.QUEEN | {
@@ -36,6 +40,26 @@ def test_an_ablation_is_one_setting(sql, name, change, made, prefix, blocks):
     assert status.rounds[0].metrics["no_mistake"].count == 2
     model = find_checkpoint(name).model
     assert (model.prefix_length, len(model.blocks())) == (prefix, blocks)
+
+
+def test_queen_maia_explains_the_networks_moves_and_replays_without_it(lineal, sql, tmp_path):
+    network = write_tower(tmp_path / "net.pb.gz")
+    overrides = {key: value for key, value in LEAST.items() if not key.startswith("curriculum")}
+    overrides |= {"encoder.path": str(network), "sources.endgames": ["KRPvKR"], "held_out.nodes": 100}
+    run("queen-maia", name="followed", rounds=0, overrides=overrides | {"sources.decisive": True})
+    roots = sql("""SELECT id, fen, expert_moves FROM roots JOIN experiment_rounds USING (round_id)
+                   WHERE experiment = 'followed'""")
+    ranked = Lc0Encoder.from_file(network).likeliest_moves([root["fen"] for root in roots])
+    assert len(roots) == 8
+    assert [root["expert_moves"] for root in roots] == [" ".join(map(str, moves[:3])) for moves in ranked]
+    likeliest = chess.Board(roots[0]["fen"]).san(ranked[0][0])
+    assert f"Expert {likeliest}" in lineal("why", "--root", roots[0]["id"]).stdout
+
+    network.unlink()
+    assert replay("followed").mismatches == 0
+    assert replay("followed", overrides={"teacher.template.sentences": 0}).changed
+    refused = lineal("run", "queen-maia", "--set", "encoder.kind=none", "--dry-run", expect=2)
+    assert "leaves no expert" in refused.stderr
 
 
 def test_a_released_folder_becomes_pawn_1_and_a_round_follows(lineal, sql, tmp_path):

@@ -13,7 +13,7 @@ from lineal.methods.queen.explanation import Explanation, parse_explanation
 from lineal.methods.queen.facts import check_claims, check_sentences
 from lineal.methods.queen.filters import Context
 from lineal.methods.queen.grading import grade, random_mover
-from lineal.methods.queen.needs import Text
+from lineal.methods.queen.needs import ExpertMoves, Text
 from lineal.methods.queen.passages import parse_passages
 from lineal.methods.queen.positions import position_key
 from lineal.methods.queen.rules import decide, mine
@@ -363,6 +363,38 @@ def test_a_mistaken_best_move_is_kept_or_dropped(world):
     world.worth("e2e4", 0.3), world.worth("e2e4 a7a6", 0.7)
     assert world.decide().outcome == "kept"
     assert world.decide(mistaken_best="drop").outcome == "mistake"
+
+
+def test_a_mistaken_best_move_gives_way_to_the_childrens_next_choice(world):
+    world.says("d2d4", line="a7a6", evaluation=Score(cp=50))
+    world.says("c2c4", line="a7a6", evaluation=Score(cp=20))
+    assert world.decide(mistaken_best="replace").example == world.decide().example
+    world.worth("e2e4", 0.3), world.worth("e2e4 a7a6", 0.7), world.worth("c2c4", 0.45)
+    decision = world.decide(mistaken_best="replace")
+    # The engine likes d4 best, but it only vetoes.
+    assert (decision.outcome, world.line(decision)) == ("kept", world.uci("c2c4 a7a6"))
+    assert decision.children[decision.merge.chosen].move == world.uci("c2c4")[0]
+    assert f"choice {decision.children[0].san} was passed over: it loses 0.20" in decision.reason
+    world.worth("d2d4", 0.3), world.worth("c2c4", 0.3)
+    assert world.decide(mistaken_best="replace", inject_at=0.5, depth=5).outcome == "mistake"
+
+
+def test_the_teacher_explains_the_experts_moves_unless_the_first_is_a_mistake(world):
+    def taught():
+        rule = seed_root(world.root.fen(), 0, teach, Context(RuleSettings(), 1), expert=True)
+        expert = lambda _: [tuple(world.uci("e2e4 d2d4 c2c4"))]  # noqa: E731
+        [decision] = settle([rule], {Search: lambda n: [world.lines(s) for _, s in n], ExpertMoves: expert})
+        promising = parse_explanation(decision.text).promising
+        moves = [read_line(world.root, [move], world.color)[0].uci() for move in promising]
+        assert moves == list(decision.expert_moves) == world.uci("e2e4 d2d4 c2c4")
+        assert [decision.engine_move] == world.uci("g1f3")
+        return decision
+
+    world.worth("e2e4", 0.41), world.worth("d2d4", 0.1)
+    kept = parse_explanation(taught().example)
+    assert kept.line[0] == kept.best_move == kept.promising[0] and len(kept.line) == 2
+    world.worth("e2e4", 0.39)
+    assert taught().outcome == "mistake"
 
 
 def test_the_engines_evaluation_is_stated_unless_it_is_too_far_off(world):

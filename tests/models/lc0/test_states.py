@@ -78,7 +78,9 @@ def test_the_last_state_holds_the_policy_over_legal_moves_and_the_value(policy, 
     for fen, state, output in zip(FENS, encoder(FENS)[-1], encoder.evaluate(FENS), strict=True):
         torch.testing.assert_close(state[:, 28:], heads_by_definition(chess.Board(fen), output))
         if output.policy:
-            assert encoder.likeliest_moves([fen]) == [max(output.policy, key=output.policy.get)]
+            assert encoder.likeliest_moves([fen]) == [
+                sorted(output.policy, key=lambda move: -output.policy[move])
+            ]
 
 
 def test_a_bridge_learns_to_name_a_square_of_a_network_whose_features_say_nothing(settings):

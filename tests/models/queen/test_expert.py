@@ -49,7 +49,7 @@ def test_the_expert_learns_moves_values_and_their_mirror_images():
     moves = expert.judge([square_codes(fen) for fen in unfinished]).moves.argmax(dim=1)
     best = [("c3c2", chess.BLACK), ("d1c2", chess.WHITE), ("e1f2", chess.WHITE)]
     assert moves.tolist() == [move_index(*move) for move in best]
-    assert [move.uci() for move in expert.likeliest_moves(unfinished)] == [uci for uci, _ in best]
+    assert [moves[0].uci() for moves in expert.likeliest_moves(unfinished)] == [uci for uci, _ in best]
     values = expert.judge([square_codes(fen) for fen in fens]).value.sigmoid()
     assert values.tolist() == pytest.approx([0.96, 0.5, 0], abs=0.1)
     assert result.best_step == 80
@@ -57,8 +57,9 @@ def test_the_expert_learns_moves_values_and_their_mirror_images():
 
 def test_the_likeliest_move_is_legal_and_a_promotion_is_to_a_queen():
     expert, boards = build_encoder(ENCODER), [board for board in random_boards(20) if board.legal_moves]
-    assert all(map(chess.Board.is_legal, boards, expert.likeliest_moves([board.fen() for board in boards])))
-    assert expert.likeliest_moves(["8/8/8/8/8/1Q6/7p/k1K5 b - - 0 1"]) == [chess.Move.from_uci("h2h1q")]
+    ranked = expert.likeliest_moves([board.fen() for board in boards])
+    assert list(map(set, ranked)) == [set(board.legal_moves) for board in boards]
+    assert expert.likeliest_moves(["8/8/8/8/8/1Q6/7p/k1K5 b - - 0 1"])[0][0] == chess.Move.from_uci("h2h1q")
 
 
 def test_training_and_use_see_the_same_states():
