@@ -88,7 +88,7 @@ def run_packed(packed: bytes) -> Exception | None:
     return None
 
 
-def _exit_with_parent() -> None:
+def exit_with_parent() -> None:
     """Without this, a worker whose flow was killed would go on with its shard and keep its model loaded."""
     parent = multiprocessing.parent_process()
     assert parent is not None
@@ -108,7 +108,7 @@ def _serve(pipe: Any, gpu: str | None) -> None:
     collect_less()
     if gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             message = pipe.recv()
