@@ -131,8 +131,14 @@ def _start(folder: Path) -> Iterator[Component]:
 
 def _new_model(recipe: QueenRecipe) -> Iterator[Component]:
     from lineal.models.decoders import decoder_identity
+    from lineal.models.queen.encoder import has_policy
 
     recipe.teacher_function()
+    if recipe.teacher.moves == "expert" and not has_policy(recipe.encoder.kind):
+        raise InputError(
+            f"The encoder {recipe.encoder.kind} has no policy for the teacher to follow. Give it "
+            '`likeliest_moves`, or set teacher.moves to "engine".'
+        )
     yield Component("curriculum", str(curriculum.VERSION), "built in")
     yield Component("decoder", decoder_identity(recipe.decoder), recipe.decoder.name or "new")
     memory(recipe, recipe.train)  # Refuses a bridge that does not fit its decoder.

@@ -262,6 +262,8 @@ class QueenRecipe(Recipe):
     def _has_its_expert(self) -> Self:
         if self.teacher.moves == "expert" and self.encoder.kind == "none":
             raise ValueError('encoder.kind = "none" leaves no expert: set teacher.moves to "engine"')
+        if self.teacher.moves == "expert" and self.teacher.kind == "chat":
+            raise ValueError('a chat teacher chooses its own moves: set teacher.moves to "engine"')
         return self
 
     @property

@@ -23,8 +23,6 @@ from studies.reporting import mean, points, print_table, rate
 _LENGTHS = {"line_plies", "sentences"}  # They say how much a small model can write, not what is kept.
 MAIN = "Search distillation"
 CONTROL = "The same steps on the seed data"
-_LEGAL = "eval/legal_decoding/general/no_mistake"
-_EXPERT = "eval/expert/general/no_mistake"
 
 
 def _rules(rules: RuleSettings) -> dict[str, Any]:
@@ -75,9 +73,17 @@ def _plot(path: Path, found: dict[str, Arm]) -> None:
     reporting.save(figure, path)
 
 
+def _evaluated(experiment: str, number: int, player: str) -> Items:
+    general, puzzles = (
+        by_round(experiment, f"eval/{player}/{positions}/no_mistake")[number]
+        for positions in ("general", "puzzles")
+    )
+    return general | puzzles
+
+
 def _with_legal_decoding(experiment: str, number: int) -> Items:
     evaluate(f"{experiment}@{number}", only=["substantiation"], raw=True, legal=True)
-    return by_round(experiment, _LEGAL)[number]
+    return _evaluated(experiment, number, "legal_decoding")
 
 
 def report(found: dict[str, Arm], path: Path) -> None:
@@ -101,7 +107,7 @@ def report(found: dict[str, Arm], path: Path) -> None:
         if arm.rounds != 0 and len(rounds) <= last:
             title += f" (stopped at Pawn-{len(rounds)})"
         rows.append(row(title, rounds[-1], by_round(arm.name, "legal")[-1], strength))
-    if expert := by_round(main, _EXPERT)[last]:
+    if expert := _evaluated(main, last, "expert"):
         rows.append(row("The expert alone", None, None, expert))
     rows.append(row("Random mover", None, None, by_round(main, "baseline/random_mover/no_mistake")[0]))
     print_table([main, "Unaided", "Legal", "With legal decoding", "Points over search distillation"], rows)

@@ -68,7 +68,7 @@ def decide(fen: str, depth: int, text: str, context: Context) -> Rule[Decision]:
     if isinstance(merged, Decision):
         return merged
     yield from _filter(board, decision, merged, own, context)
-    if ranking[0] != favourite:
+    if ranking[0] != favourite and decision.merge and decision.merge.chosen != favourite:
         passed = decision.children[favourite]
         decision.reason += "; " + context.reason("replaced", board.turn, move=passed.san, loss=passed.loss)
     return decision
@@ -203,7 +203,8 @@ def _merge(
         children[chess.Move.from_uci(child.move)] = explanation
     best = next(iter(children))
     if children[best].evaluation is None:
-        return decision.ends("no_evaluation", "no child has a readable evaluation")
+        vetoed = any(child.evaluation for child in decision.children)
+        return decision.ends("no_evaluation", f"no {'sound ' * vetoed}child has a readable evaluation")
     decision.merge = Merge(ranking[0], None)
     if context.merger is not None:
         return _follow_choice(board, decision, context.merger(board, children, context.rules))

@@ -58,7 +58,7 @@ def _worst_mistake(
 
 def _experts_lines(board: chess.Board, likeliest: Sequence[str], best: Line, nodes: int) -> Rule[Lines]:
     """The expert's moves, each with the engine's score and continuation. `best` is the engine's own line."""
-    moves = [chess.Move.from_uci(uci) for uci in likeliest]
+    moves = list(map(board.parse_uci, likeliest))
     results = yield from best_lines([after(board, move) for move in moves], nodes)
     return tuple(
         Line(move_score(best, move, result.score), (move.uci(), *result.moves))

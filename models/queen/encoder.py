@@ -63,6 +63,10 @@ def _encoder_class(kind: str) -> type[Encoder]:
     return found
 
 
+def has_policy(kind: str) -> bool:
+    return _encoder_class(kind).likeliest_moves is not Encoder.likeliest_moves
+
+
 def build_encoder(settings: EncoderSettings, seed: int = 0) -> Encoder | None:
     """The recipe's encoder. An expert without a `path` is still untrained, with weights drawn from `seed`."""
     if settings.kind == "none":

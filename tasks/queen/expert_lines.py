@@ -7,7 +7,6 @@ import torch
 
 from lineal.db.checkpoints import get_checkpoint
 from lineal.db.queen.datasets import read_answers, write_answers
-from lineal.methods.errors import InputError
 from lineal.methods.queen.explanation import CANDIDATES
 from lineal.methods.queen.grading import explanation_of_line
 from lineal.methods.queen.positions import final_score
@@ -35,11 +34,7 @@ def candidates(encoder_id: int, fens: Sequence[str], recipe: QueenRecipe) -> lis
     found = []
     for begin in range(0, len(fens), _BATCH):
         ranked = encoder.likeliest_moves(fens[begin : begin + _BATCH])
-        if ranked is None:
-            raise InputError(
-                f"The encoder {recipe.encoder.kind} has no policy for the teacher to follow. Give it "
-                '`likeliest_moves`, or set teacher.moves to "engine".'
-            )
+        assert ranked is not None, "the recipe's check demands a policy"
         found += [tuple(move.uci() for move in moves[:CANDIDATES]) for moves in ranked]
     return found
 

@@ -53,7 +53,7 @@ def test_a_fork_runs_and_is_reported_and_a_changed_recipe_is_refused(queen, sql,
                     WHERE e.name = '{fork.name}' AND metrics.name = 'no_mistake'""")
     [row] = [line for line in capsys.readouterr().out.splitlines() if "Control (stopped at Pawn-2)" in line]
     [legal] = sql(f"""SELECT value FROM metrics JOIN experiments e ON head_id = round_id
-                      WHERE e.name = '{fork.name}' AND metrics.name = '{queen_study._LEGAL}'""")
+                      WHERE e.name = '{fork.name}' AND metrics.name LIKE 'eval/legal%/no_mistake'""")
     assert row.split(" | ")[1].startswith(f"{end['value']:.1%}")
     assert row.split(" | ")[3].startswith(f"{legal['value']:.1%}")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

@@ -2,12 +2,20 @@
 
 import chess
 import pytest
+from sqlalchemy import update
 
+from lineal.db.queen.tables import roots as roots_table
+from lineal.flows.queen import components
 from lineal.flows.run import run
 from lineal.lineage.replay import replay
+from lineal.methods.errors import InputError
 from lineal.models.lc0.encoder import Lc0Encoder
+from lineal.models.queen.encoder import Encoder
+from lineal.models.queen.expert import Expert
 from lineal.models.queen.released import load_released
+from lineal.recipes.loading import load_recipe
 from lineal.tasks.queen.players import find_checkpoint
+from lineal.workspace.database import database
 from tests import tiny
 from tests.lc0_networks import write_tower
 from tests.released_folder import PROMPT, write_release
@@ -58,8 +66,22 @@ def test_queen_maia_explains_the_networks_moves_and_replays_without_it(lineal, s
     network.unlink()
     assert replay("followed").mismatches == 0
     assert replay("followed", overrides={"teacher.template.sentences": 0}).changed
-    refused = lineal("run", "queen-maia", "--set", "encoder.kind=none", "--dry-run", expect=2)
-    assert "leaves no expert" in refused.stderr
+    row = update(roots_table).where(roots_table.c.id == roots[0]["id"])
+    for moves in ("a1h7", " ".join(map(str, ranked[0][2::-1])), roots[0]["expert_moves"]):
+        with database().begin() as connection:
+            connection.execute(row.values(expert_moves=moves))
+        assert bool(replay("followed").mismatches) == (moves != roots[0]["expert_moves"])
+
+
+def test_a_teacher_cannot_follow_an_expert_that_has_no_moves(monkeypatch):
+    following = {"teacher.moves": "expert"}
+    with pytest.raises(InputError, match="leaves no expert"):
+        load_recipe("queen-smoke", following | {"encoder.kind": "none"})
+    with pytest.raises(InputError, match="chooses its own moves"):
+        load_recipe("queen-smoke", following | {"teacher.kind": "chat", "teacher.chat.model": "any"})
+    monkeypatch.setattr(Expert, "likeliest_moves", Encoder.likeliest_moves)
+    with pytest.raises(InputError, match="no policy for the teacher"):
+        components(load_recipe("queen-smoke", following), 0)
 
 
 def test_a_released_folder_becomes_pawn_1_and_a_round_follows(lineal, sql, tmp_path):

@@ -375,6 +375,8 @@ def test_a_mistaken_best_move_gives_way_to_the_childrens_next_choice(world):
     assert (decision.outcome, world.line(decision)) == ("kept", world.uci("c2c4 a7a6"))
     assert decision.children[decision.merge.chosen].move == world.uci("c2c4")[0]
     assert f"choice {decision.children[0].san} was passed over: it loses 0.20" in decision.reason
+    world.says("d2d4", line="a7a6", evaluation=None), world.says("c2c4", line="a7a6", evaluation=None)
+    assert world.decide(mistaken_best="replace").reason == "no sound child has a readable evaluation"
     world.worth("d2d4", 0.3), world.worth("c2c4", 0.3)
     assert world.decide(mistaken_best="replace", inject_at=0.5, depth=5).outcome == "mistake"
 
