@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 # A public name is listed three times: here for type checkers, in __all__, and in _HOMES for Python itself.
 if TYPE_CHECKING:
+    from lineal.flows.delete import delete
     from lineal.flows.depgpo_audit import audit, audit_solutions
     from lineal.flows.depgpo_checks import check_tasks
     from lineal.flows.depgpo_evaluation import evaluate_policy
@@ -18,13 +19,17 @@ if TYPE_CHECKING:
     from lineal.flows.depgpo_recording import record
     from lineal.flows.doctor import diagnose as doctor
     from lineal.flows.queen_evaluation import evaluate
+    from lineal.flows.rename import rename
     from lineal.flows.run import plan, run
-    from lineal.flows.schedule import deploy, schedule, schedules, unschedule
+    from lineal.flows.schedule import deploy, pause_schedule, resume_schedule, schedule, schedules, unschedule
+    from lineal.flows.stop import stop
     from lineal.lineage.compare import compare
     from lineal.lineage.depgpo.stored import load_trajectory as credit
     from lineal.lineage.export import export
     from lineal.lineage.fork import fork
     from lineal.lineage.impact import check_leaks, impact
+    from lineal.lineage.logs import logs
+    from lineal.lineage.notes import note, tag
     from lineal.lineage.queen.why import why
     from lineal.lineage.queries import query
     from lineal.lineage.rcopd.why import load_chain as chain
@@ -33,6 +38,7 @@ if TYPE_CHECKING:
     from lineal.lineage.status import all_experiments as experiments
     from lineal.lineage.status import experiment_status as status
     from lineal.methods.errors import InputError, LinealError, Outage, RunError
+    from lineal.recipes.starter import init
     from lineal.tasks.queen.players import explain, find_checkpoint
     from lineal.workspace.backups import backup, restore
     from lineal.workspace.database import migrate_on_request as migrate
@@ -57,6 +63,7 @@ __all__ = [
     "check_tasks",
     "compare",
     "credit",
+    "delete",
     "deploy",
     "doctor",
     "down",
@@ -69,20 +76,28 @@ __all__ = [
     "fork",
     "impact",
     "import_trajectories",
+    "init",
+    "logs",
     "migrate",
     "mirror",
+    "note",
+    "pause_schedule",
     "plan",
     "prune",
     "query",
     "reader_url",
     "record",
+    "rename",
     "replay",
     "restore",
+    "resume_schedule",
     "rollback",
     "run",
     "schedule",
     "schedules",
     "status",
+    "stop",
+    "tag",
     "unschedule",
     "up",
     "verify",
@@ -102,6 +117,7 @@ _HOMES = {
     "check_tasks": "lineal.flows.depgpo_checks.check_tasks",
     "compare": "lineal.lineage.compare.compare",
     "credit": "lineal.lineage.depgpo.stored.load_trajectory",
+    "delete": "lineal.flows.delete.delete",
     "deploy": "lineal.flows.schedule.deploy",
     "doctor": "lineal.flows.doctor.diagnose",
     "down": "lineal.workspace.services.down",
@@ -114,20 +130,28 @@ _HOMES = {
     "fork": "lineal.lineage.fork.fork",
     "impact": "lineal.lineage.impact.impact",
     "import_trajectories": "lineal.flows.depgpo_import.import_trajectories",
+    "init": "lineal.recipes.starter.init",
+    "logs": "lineal.lineage.logs.logs",
     "migrate": "lineal.workspace.database.migrate_on_request",
     "mirror": "lineal.workspace.mirror.rebuild_mirror",
+    "note": "lineal.lineage.notes.note",
+    "pause_schedule": "lineal.flows.schedule.pause_schedule",
     "plan": "lineal.flows.run.plan",
     "prune": "lineal.workspace.pruning.prune",
     "query": "lineal.lineage.queries.query",
     "reader_url": "lineal.workspace.reader.reader_url",
     "record": "lineal.flows.depgpo_recording.record",
+    "rename": "lineal.flows.rename.rename",
     "replay": "lineal.lineage.replay.replay",
     "restore": "lineal.workspace.backups.restore",
+    "resume_schedule": "lineal.flows.schedule.resume_schedule",
     "rollback": "lineal.lineage.rollback.rollback",
     "run": "lineal.flows.run.run",
     "schedule": "lineal.flows.schedule.schedule",
     "schedules": "lineal.flows.schedule.schedules",
     "status": "lineal.lineage.status.experiment_status",
+    "stop": "lineal.flows.stop.stop",
+    "tag": "lineal.lineage.notes.tag",
     "unschedule": "lineal.flows.schedule.unschedule",
     "up": "lineal.workspace.services.up",
     "verify": "lineal.workspace.verifying.verify",

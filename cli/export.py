@@ -18,14 +18,16 @@ class _ListingFormats(click.Command):
 @click.argument("path")
 @click.option("--format", "kind", metavar="FORMAT", help="By default PATH's suffix.")
 @click.option("--round", "number", type=int, metavar="N", help="The round. By default the head.")
+@click.option("--branch", is_flag=True, help="Write the data of every round up to that one.")
 @click.option("--force", is_flag=True, help="Replace the file if it exists. A folder is never replaced.")
 @json_option
 def export_command(
-    reference: str, path: str, kind: str | None, number: int | None, force: bool, as_json: bool
+    reference: str, path: str, kind: str | None, number: int | None, branch: bool, force: bool, as_json: bool
 ) -> None:
     """Write a round's training data, or its checkpoint, to PATH."""
     from lineal.lineage.export import export
 
-    done = export(reference, path, format=kind, round_number=number, force=force)
-    what = f"{done.count:,} {done.counted} of round {done.round_number} (id {done.round_id}, {done.label})"
+    done = export(reference, path, format=kind, round_number=number, whole_branch=branch, force=force)
+    rounds = f"rounds 0 to {done.round_number}" if len(done.rounds) > 1 else f"round {done.round_number}"
+    what = f"{done.count:,} {done.counted} of {rounds} (id {done.round_id}, {done.label})"
     print_result(done, f"Wrote {what} to {done.path}", as_json)

@@ -9,7 +9,9 @@ import threading
 from typing import Any
 
 import click
+from click.shell_completion import CompletionItem
 
+from lineal.cli.completion import add_completion
 from lineal.cli.variants import Variants
 from lineal.methods.errors import InputError, LinealError
 from lineal.methods.garbage import collect_less
@@ -21,12 +23,21 @@ from lineal.workspace.settings import masked
 # A method declares its own commands: see `lineal.methods.registry`.
 COMMANDS = {
     "Train": {
+        "init": ("cli.housekeeping", "Write a commented recipe to start from."),
         "run": ("cli.run", "Create or continue an experiment."),
         "status": ("cli.status", "List experiments, or show one's rounds and metrics."),
         "schedule": ("cli.schedule", "Add a round at each tick of a clock; list or remove schedules."),
         "rollback": ("cli.fork", "Make an earlier round the head."),
         "fork": ("cli.fork", "Start an experiment from a round of another."),
         "compare": ("cli.compare", "Compare two recipes, and their results item by item."),
+    },
+    "Look after experiments": {
+        "logs": ("cli.housekeeping", "Print or follow an experiment's log."),
+        "stop": ("cli.housekeeping", "Interrupt a running round, so that it can resume."),
+        "note": ("cli.housekeeping", "Set an experiment's note."),
+        "tag": ("cli.housekeeping", "Add or remove an experiment's tags."),
+        "rename": ("cli.housekeeping", "Give an experiment another name."),
+        "delete": ("cli.housekeeping", "Delete an experiment, except what its forks inherit."),
     },
     "Ask where it came from": {
         "replay": ("cli.replay", "Recompute stored decisions, or see what a setting would change."),
@@ -44,6 +55,7 @@ COMMANDS = {
         "doctor": ("cli.services", "Say what is missing, and how to get it."),
         "workspace": ("cli.workspace", "Back up, restore, verify, prune, mirror or migrate."),
         "env": ("cli.services", "Print shell exports for the prefect and mlflow commands."),
+        "completion": ("cli.completion", "Print the script for a shell's tab completion."),
     },
 }
 
@@ -60,7 +72,9 @@ def _sections() -> dict[str, dict[str, list[tuple[str, str]]]]:
 
 def _load(module: str, name: str) -> click.Command:
     items = vars(importlib.import_module(f"lineal.{module}")).values()
-    return next(item for item in items if isinstance(item, click.Command) and item.name == name)
+    command = next(item for item in items if isinstance(item, click.Command) and item.name == name)
+    add_completion(command)
+    return command
 
 
 class Commands(click.Group):
@@ -73,6 +87,16 @@ class Commands(click.Group):
                 found = [_load(module, cmd_name) for module, _ in section[cmd_name]]
                 return Variants(found) if len(found) > 1 else found[0]
         return None
+
+    def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
+        """Click's own would import every command for its help."""
+        lines = {
+            name: declared[0][1] for section in _sections().values() for name, declared in section.items()
+        }
+        names = [
+            CompletionItem(name, help=line) for name, line in lines.items() if name.startswith(incomplete)
+        ]
+        return names + click.Command.shell_complete(self, ctx, incomplete)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, section in _sections().items():

@@ -39,6 +39,8 @@ def _list(experiment: str | None, as_json: bool) -> None:
     "--no-worker", is_flag=True, help="Start no worker here, since another machine runs the rounds."
 )
 @click.option("--list", "listing", is_flag=True, help="List schedules. This is the default without --cron.")
+@click.option("--pause", is_flag=True, help="Start no further round. One that has begun goes on.")
+@click.option("--resume", is_flag=True, help="Let a paused schedule tick again.")
 @click.option("--remove", is_flag=True, help="Remove the experiment's schedule.")
 @json_option
 def schedule_command(
@@ -48,27 +50,32 @@ def schedule_command(
     rounds: int | None,
     no_worker: bool,
     listing: bool,
+    pause: bool,
+    resume: bool,
     remove: bool,
     as_json: bool,
 ) -> None:
-    """Add one round to EXPERIMENT at each tick of --cron. Giving --cron again resumes a paused schedule."""
-    if (cron is not None) + listing + remove > 1:
-        raise InputError("Give only one of --cron, --list and --remove.")
-    if cron is None and rounds is not None:
-        raise InputError("--rounds goes with --cron.")
-    if cron is None and not remove:
+    """Add one round to EXPERIMENT at each tick of --cron. A schedule can be changed while a round runs."""
+    if (cron is not None) + listing + pause + resume + remove > 1:
+        raise InputError("Give only one of --cron, --list, --pause, --resume and --remove.")
+    if cron is None and not resume and rounds is not None:
+        raise InputError("--rounds goes with --cron or --resume.")
+    if cron is None and not (pause or resume or remove):
         _list(experiment, as_json)
         return
     if experiment is None:
         raise InputError("Name the experiment, as in `lineal schedule EXP --cron '0 3 * * *'`.")
-    from lineal.flows.schedule import schedule, unschedule
+    from lineal.flows.schedule import pause_schedule, resume_schedule, schedule, unschedule
 
-    if cron is None:
+    if remove:
         unschedule(experiment)
-        result: object = {"removed": experiment}
-        words = f"The schedule of {experiment} is removed."
+        print_result({"removed": experiment}, f"The schedule of {experiment} is removed.", as_json)
+        return
+    if cron is not None:
+        made = schedule(experiment, cron, rounds=rounds, timezone=timezone, worker=not no_worker)
+    elif resume:
+        made = resume_schedule(experiment, rounds=rounds, worker=not no_worker)
     else:
-        result = made = schedule(experiment, cron, rounds=rounds, timezone=timezone, worker=not no_worker)
-        doing = "is paused" if made.paused else f"adds a round at each tick, up to round {made.last_round}"
-        words = f"The schedule of {experiment} ({made.cron}, {made.timezone}) {doing}."
-    print_result(result, words, as_json)
+        made = pause_schedule(experiment)
+    doing = "is paused" if made.paused else f"adds a round at each tick, up to round {made.last_round}"
+    print_result(made, f"The schedule of {experiment} ({made.cron}, {made.timezone}) {doing}.", as_json)

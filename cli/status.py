@@ -1,14 +1,17 @@
 """`lineal status`."""
 
+import textwrap
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
 
 from lineal.cli.output import console, json_option, print_json, say, table
+from lineal.methods.errors import InputError
 from lineal.methods.registry import suggested_recipe
 
 if TYPE_CHECKING:
-    from lineal.lineage.status import ExperimentStatus, RoundStatus
+    from lineal.lineage.status import ExperimentStatus, RoundStatus, RunningStage
     from lineal.methods.statistics import Estimate
 
 
@@ -24,6 +27,38 @@ def _figure(estimate: "Estimate | None", form: str) -> str:
 
 def _name(item: "RoundStatus") -> str:
     return (item.label or "") + (f" ({item.alias})" if item.alias else "")
+
+
+def _progress(stage: "RunningStage") -> str:
+    parts = [f"{stage.name}: {stage.done:,}" + (f" of {stage.total:,}" if stage.total else "")]
+    if rate := stage.rate:
+        seconds, unit = (
+            (1, "a second") if rate >= 1 else (60, "a minute") if rate >= 1 / 60 else (3600, "an hour")
+        )
+        parts.append(f"{rate * seconds:,.1f} {unit}")
+    if stage.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(stage.seconds_left))} left in this stage")
+    return ", ".join(parts)
+
+
+def _list(found: "list[ExperimentStatus]") -> None:
+    rows = [
+        {
+            "experiment": item.name,
+            "method": item.method,
+            "head round": item.head and item.head.number,
+            "checkpoint": item.head and item.head.label,
+            "last round": item.rounds[-1].state if item.rounds else "new",
+            "stage": item.stage and _progress(item.stage),
+            "schedule": item.schedule,
+            "tags": ", ".join(item.tags),
+            "note": textwrap.shorten(item.note, 60, placeholder="…"),
+        }
+        for item in found
+    ]
+    optional = ("stage", "schedule", "tags", "note")
+    headings = [key for key in rows[0] if key not in optional or any(row[key] for row in rows)]
+    console.print(table(headings, ([row[key] for key in headings] for row in rows)))
 
 
 def show_status(status: "ExperimentStatus") -> None:
@@ -62,30 +97,35 @@ def show_status(status: "ExperimentStatus") -> None:
             say(f"Round {item.number} (id {item.id}) is {item.state}: {item.error}")
     if status.held_by:
         say(f"Held by {status.held_by}.")
+    if status.stage:
+        say(f"{_progress(status.stage)}.")
+    if status.next_step:
+        say(status.next_step)
+    if status.schedule:
+        say(f"Its schedule is {status.schedule}.")
+    if status.tags:
+        say(f"Tags: {', '.join(status.tags)}")
+    if status.note:
+        say(f"Note: {status.note}")
 
 
 @click.command("status")
 @click.argument("experiment", required=False)
+@click.option("--tag", "tags", multiple=True, help="List only experiments with this tag. May be repeated.")
 @json_option
-def status_command(experiment: str | None, as_json: bool) -> None:
+def status_command(experiment: str | None, tags: tuple[str, ...], as_json: bool) -> None:
     """List experiments, or show EXPERIMENT's rounds. Rates come with their 95% interval, in points."""
     from lineal.lineage.status import all_experiments, experiment_status
 
+    if experiment is not None and tags:
+        raise InputError("--tag chooses among all experiments, so leave out the name.")
     if experiment is not None:
         (print_json if as_json else show_status)(experiment_status(experiment))
     elif as_json:
-        print_json(all_experiments())
-    elif found := all_experiments():
-        rows = [
-            (
-                item.name,
-                item.method,
-                item.head and item.head.number,
-                item.head and item.head.label,
-                item.rounds[-1].state if item.rounds else "new",
-            )
-            for item in found
-        ]
-        console.print(table(["experiment", "method", "head round", "checkpoint", "last round"], rows))
+        print_json(all_experiments(tags=tags))
+    elif found := all_experiments(tags=tags):
+        _list(found)
+    elif tags:
+        say(f"No experiment is tagged {' and '.join(tags)}.")
     else:
         say(f"No experiments yet. Try: lineal run {suggested_recipe()}")

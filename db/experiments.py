@@ -7,12 +7,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Connection, Row, exc, func, select, update
 from sqlalchemy.dialects.postgresql import insert
 
 from lineal.db.bulk import storable
-from lineal.db.rounds import Round, get_round, record_event, rounds_of, set_round, unfinished_round
-from lineal.db.tables import components, experiments, rounds
+from lineal.db.rounds import (
+    Round,
+    get_experiment,
+    get_round,
+    record_event,
+    rounds_of,
+    set_round,
+    unfinished_round,
+)
+from lineal.db.tables import components, deletions, events, experiments, rounds, training_runs
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import derive_seed
 from lineal.recipes.base import Recipe
@@ -33,6 +41,15 @@ def check_name(name: str) -> None:
         )
 
 
+def _refuse_half_deleted(connection: Connection, name: str) -> None:
+    """Call it after taking the name, which waits for a deletion that is under way."""
+    if connection.scalar(select(deletions.c.name).filter_by(name=name)):
+        raise InputError(
+            f"The deletion of an earlier {name} is unfinished. Finish it with `lineal delete {name}`, "
+            "or choose another name."
+        )
+
+
 def create_experiment(
     connection: Connection, name: str, recipe: Recipe, overrides: Mapping[str, Any], **columns: object
 ) -> int | None:
@@ -46,7 +63,39 @@ def create_experiment(
         **columns,
     )
     made: int | None = connection.scalar(row.on_conflict_do_nothing().returning(experiments.c.id))
+    _refuse_half_deleted(connection, name)
     return made
+
+
+def lock_experiment(connection: Connection, name: str) -> Row[Any]:
+    """Reads the experiment, and keeps its row from changing until this transaction ends. A run may go on."""
+    connection.execute(
+        select(experiments.c.id).filter_by(name=storable(name)).with_for_update(key_share=True)
+    )
+    return get_experiment(connection, name)
+
+
+def set_experiment(connection: Connection, experiment_id: int, **columns: object) -> None:
+    connection.execute(update(experiments).filter_by(id=experiment_id).values(**columns))
+
+
+def rename_experiment(connection: Connection, experiment: Row[Any], name: str) -> None:
+    old = experiment.name
+    try:
+        renaming = update(experiments).filter_by(id=experiment.id, name=old).values(name=name)
+        if name == old or not connection.execute(renaming).rowcount:
+            raise InputError(f"{old} has that name already, or has just been renamed.")
+    except exc.IntegrityError:
+        raise InputError(f"There is an experiment {name} already. Choose another name.") from None
+    _refuse_half_deleted(connection, name)
+    # A fork that shares no round is tied to its parent only by the name in this event.
+    of_its_forks = (events.c.kind == "forked") & (func.split_part(events.c.detail, ";", 1) == f"from {old}")
+    rest = func.substr(events.c.detail, len(f"from {old}") + 1, type_=events.c.detail.type)
+    later = events.c.happened_at > experiment.created_at  # An earlier one names a deleted namesake.
+    connection.execute(update(events).where(of_its_forks, later).values(detail=f"from {name}" + rest))
+    its_runs = training_runs.c.round_id.in_(select(rounds.c.id).filter_by(experiment_id=experiment.id))
+    connection.execute(update(training_runs).where(its_runs).values(mirrored_at=None))
+    record_event(connection, experiment.id, "renamed", f"{old} -> {name}")
 
 
 def recipe_changes(old: Mapping[str, Any], new: Recipe) -> dict[str, tuple[Any, Any]]:
@@ -213,9 +262,9 @@ def next_number(connection: Connection, experiment: Row[Any] | None) -> int:
     return get_round(connection, experiment.head_id).number + 1 if experiment and experiment.head_id else 0
 
 
-def abandon_unfinished(connection: Connection, experiment_id: int) -> Round | None:
+def abandon_unfinished(connection: Connection, experiment_id: int, reason: str = "") -> Round | None:
     """Marks the unfinished round, if there is one, as abandoned. Its rows are kept."""
     if unfinished := unfinished_round(connection, experiment_id):
         set_round(connection, unfinished.id, state="abandoned")
-        record_event(connection, experiment_id, "abandoned", round_id=unfinished.id)
+        record_event(connection, experiment_id, "abandoned", reason, round_id=unfinished.id)
     return unfinished

@@ -4,6 +4,7 @@ A lock ends if its connection is lost. So a writer also stores a token, which ea
 """
 
 import getpass
+import logging
 import os
 import socket
 import time
@@ -13,13 +14,17 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from uuid import UUID, uuid4
 
-from sqlalchemy import Connection, Engine, func, select, text, update
+from sqlalchemy import Connection, Engine, Row, func, select, text, update
 
 from lineal.db.tables import experiments
-from lineal.methods.errors import RunError
+from lineal.methods.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
 
 EXPERIMENT_LOCKS = 0x4C494E31
 """The first key of Lineal's advisory locks. The second is the experiment's id."""
+HELD_EXPERIMENTS = f"""SELECT objid::bigint FROM pg_locks l JOIN pg_database d ON d.oid = l.database
+    WHERE d.datname = current_database() AND locktype = 'advisory' AND classid = {EXPERIMENT_LOCKS}"""
 STORE_PATIENCE_SECONDS = 30.0
 _SCHEMA_LOCK = 0x4C494E30
 _STORE_LOCK = 0x4C494E33
@@ -44,13 +49,18 @@ class Claim:
     writer: Writer
 
 
-def _holder(action: str) -> str:
+def actor() -> str:
+    """Who runs this process, as user@host."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):  # A uid without a name, as in many containers.
         user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"
+
+
+def _holder(action: str) -> str:
     since = datetime.now(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
-    return f"{action} by {user}@{socket.gethostname()}, pid {os.getpid()}, since {since}"
+    return f"{action} by {actor()}, pid {os.getpid()}, since {since}"
 
 
 def try_lock(connection: Connection, seconds: float, *key: int) -> bool:
@@ -63,18 +73,42 @@ def try_lock(connection: Connection, seconds: float, *key: int) -> bool:
     return True
 
 
+def _holding(connection: Connection, experiment_id: int) -> Row[str, str]:
+    query = select(experiments.c.name, experiments.c.holder).where(experiments.c.id == experiment_id)
+    if found := connection.execute(query).first():
+        return found
+    raise InputError("The experiment has just been deleted.")
+
+
 @contextmanager
-def writing(engine: Engine, experiment_id: int, action: str) -> Iterator[Writer]:
-    """Locks the experiment, or raises `Busy` naming its holder. `action` is a phrase like "a rollback"."""
-    this = experiments.c.id == experiment_id
+def locking(engine: Engine, experiment_id: int, *, wait: bool = False) -> Iterator[Connection]:
+    """Locks the experiment, or raises `Busy` naming its holder.
+
+    With `wait` it joins the lock's queue instead, and so comes before anyone who tries later.
+    """
     with engine.connect() as connection:
         connection.detach()  # The lock must end with this block, not go back into the pool.
-        if not try_lock(connection, _GRACE_SECONDS, EXPERIMENT_LOCKS, experiment_id):
-            holding = select(experiments.c.name, experiments.c.holder).where(this)
-            name, holder = connection.execute(holding).one()
-            raise Busy(f"The experiment {name} is held by {holder}. Wait for that to end, or stop it.")
+        if not try_lock(connection, 0 if wait else _GRACE_SECONDS, EXPERIMENT_LOCKS, experiment_id):
+            name, holder = _holding(connection, experiment_id)
+            if not wait:
+                raise Busy(
+                    f"The experiment {name} is held by {holder}. Wait for that to end, or stop it with "
+                    f"`lineal stop {name}`."
+                )
+            log.info("Waiting for %s, which is held by %s", name, holder)
+            connection.commit()  # Or the wait would keep a migration from changing the table.
+            connection.execute(select(func.pg_advisory_lock(EXPERIMENT_LOCKS, experiment_id)))
+        _holding(connection, experiment_id)
+        yield connection
+
+
+@contextmanager
+def writing(engine: Engine, experiment_id: int, action: str, *, wait: bool = False) -> Iterator[Writer]:
+    """As `locking`, and becomes the experiment's writer. `action` is a phrase like "a rollback"."""
+    with locking(engine, experiment_id, wait=wait) as connection:
         writer = Writer(experiment_id, uuid4())
-        connection.execute(update(experiments).where(this).values(owner=writer.token, holder=_holder(action)))
+        this = update(experiments).where(experiments.c.id == experiment_id)
+        connection.execute(this.values(owner=writer.token, holder=_holder(action)))
         connection.commit()
         yield writer
 
@@ -82,18 +116,18 @@ def writing(engine: Engine, experiment_id: int, action: str) -> Iterator[Writer]
 def check_owner(connection: Connection, writer: Writer) -> None:
     """Raises `Busy` if another writer has taken over. None can take over until this transaction ends."""
     query = select(experiments.c.name, experiments.c.owner, experiments.c.holder)
-    name, owner, holder = connection.execute(
+    found = connection.execute(
         query.where(experiments.c.id == writer.experiment_id).with_for_update(read=True)
-    ).one()
+    ).first()
+    if found is None:
+        raise Busy("This run's experiment has been deleted, so it stores nothing more.")
+    name, owner, holder = found
     if owner != writer.token:
         raise Busy(f"This run has lost the experiment {name} to {holder}, so it stores nothing more.")
 
 
 def is_held(connection: Connection, experiment_id: int) -> bool:
-    query = """SELECT EXISTS (SELECT FROM pg_locks l JOIN pg_database d ON d.oid = l.database
-               WHERE d.datname = current_database() AND locktype = 'advisory'
-               AND classid = :a AND objid = :b)"""
-    return bool(connection.scalar(text(query), {"a": EXPERIMENT_LOCKS, "b": experiment_id}))
+    return bool(connection.scalar(text(f"SELECT :id IN ({HELD_EXPERIMENTS})"), {"id": experiment_id}))
 
 
 def lock_schema(connection: Connection) -> None:
@@ -112,5 +146,5 @@ def freeing_files(engine: Engine) -> Iterator[Connection]:
     with engine.connect() as connection:
         connection.detach()
         if not try_lock(connection, STORE_PATIENCE_SECONDS, _STORE_LOCK):
-            raise Busy("The store is being added to, backed up or verified. Prune it when that has ended.")
+            raise Busy("The store is being added to, backed up or verified. Try again when that has ended.")
         yield connection

@@ -29,7 +29,7 @@ class RoundOverview:
 
 _EXPERIMENTS = """
 SELECT e.id, e.name, e.method, e.created_at, r.id AS head_id, r.number, coalesce(c.label, r.policy) AS label,
-       origin.name AS forked_from,
+       nullif(origin.name, e.name) AS forked_from, e.tags,
        (SELECT count(*) FROM rounds WHERE experiment_id = e.id) AS rounds
 FROM experiments e LEFT JOIN rounds r ON r.id = e.head_id LEFT JOIN checkpoints c ON c.id = r.checkpoint_id
 LEFT JOIN rounds fork ON fork.id = e.forked_from_id

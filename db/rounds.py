@@ -1,6 +1,7 @@
 """Reads experiments and rounds, and moves an experiment's head (the round that it continues from)."""
 
 import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from uuid import UUID
 from sqlalchemy import Connection, Row, insert, select, text, update
 
 from lineal.db.bulk import storable
+from lineal.db.locks import actor
 from lineal.db.tables import events, experiments, rounds
 from lineal.methods.errors import InputError, RunError
 from lineal.recipes.base import Recipe
@@ -110,8 +112,10 @@ def unfinished_round(connection: Connection, experiment_id: int) -> Round | None
     return found[0] if found else None
 
 
-def experiment_names(connection: Connection) -> list[str]:
-    return list(connection.scalars(select(experiments.c.name).order_by(experiments.c.id)))
+def experiment_names(connection: Connection, tags: Iterable[str] = ()) -> list[str]:
+    """With `tags`, only of the experiments that have them all."""
+    tagged = (experiments.c.tags.any_() == storable(tag) for tag in tags)
+    return list(connection.scalars(select(experiments.c.name).where(*tagged).order_by(experiments.c.id)))
 
 
 def find_experiment(connection: Connection, name: str) -> Row[Any] | None:
@@ -162,9 +166,17 @@ def round_on_branch(connection: Connection, experiment: str, number: int | None 
 def record_event(
     connection: Connection, experiment_id: int, kind: str, detail: str = "", **columns: object
 ) -> None:
-    connection.execute(
-        insert(events).values(experiment_id=experiment_id, kind=kind, detail=storable(detail), **columns)
-    )
+    row = insert(events).values(experiment_id=experiment_id, kind=kind, detail=storable(detail), **columns)
+    connection.execute(row.values(actor=storable(actor())))
+
+
+def record_once(connection: Connection, experiment_id: int, kind: str, detail: str) -> bool:
+    """Records the event unless the experiment has the same one. Returns whether it was new."""
+    same = select(events.c.id).filter_by(experiment_id=experiment_id, kind=kind, detail=storable(detail))
+    if connection.scalar(same.limit(1)):
+        return False
+    record_event(connection, experiment_id, kind, detail)
+    return True
 
 
 def round_notes(connection: Connection, round_id: int) -> list[str]:
@@ -173,12 +185,14 @@ def round_notes(connection: Connection, round_id: int) -> list[str]:
     return list(dict.fromkeys(connection.scalars(query.order_by(events.c.id))))
 
 
-def move_head(connection: Connection, experiment_id: int, old: int | None, new: int, kind: str) -> None:
+def move_head(
+    connection: Connection, experiment_id: int, old: int | None, new: int, kind: str, detail: str = ""
+) -> None:
     """Moves the head from `old` to `new` and records the event. Raises if the head is not at `old`."""
     at_old = (experiments.c.id == experiment_id) & experiments.c.head_id.is_not_distinct_from(old)
     if not connection.execute(update(experiments).where(at_old).values(head_id=new)).rowcount:
         raise RunError("Someone else has moved the head meanwhile. See `lineal status`, then try again.")
-    record_event(connection, experiment_id, kind, from_round_id=old, round_id=new)
+    record_event(connection, experiment_id, kind, detail, from_round_id=old, round_id=new)
 
 
 def set_round(connection: Connection, round_id: int, **columns: object) -> None:

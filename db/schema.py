@@ -25,6 +25,9 @@ from lineal.methods.errors import InputError
 OWN_PREFIX = "own_"
 """Starts the name of every table of a plugged-in method. No release of Lineal uses it for anything else."""
 
+SOURCE_HASH = {"names": "a source"}
+"""The `info` of a column that holds a source's hash with no foreign key. Its rows go when the source does."""
+
 metadata = MetaData(
     naming_convention={
         "pk": "%(table_name)s_pkey",

@@ -1,6 +1,7 @@
 """The tables and views that every method shares: experiments, rounds, training runs, checkpoints, metrics."""
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Boolean,
     CheckConstraint,
@@ -17,7 +18,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import JSONB
 
-from lineal.db.schema import identity, link, metadata, one_of, optional, required, stamp, view
+from lineal.db.schema import ON_HEAD_BRANCH, identity, link, metadata, one_of, optional, required, stamp, view
 
 HISTORY_IDS = Sequence("history_ids", metadata=metadata)
 
@@ -50,6 +51,8 @@ experiments = Table(
         server_default="false",
     ),
     optional("recorded_by", Text, "The trainer or command that records it; none if trained or imported."),
+    required("note", Text, "Its users' own words about it.", server_default=""),
+    required("tags", ARRAY(Text), "Its users' own labels, sorted.", server_default="{}"),
     comment="An experiment: a name, a recipe and a head round.",
 )
 
@@ -107,6 +110,7 @@ events = Table(
     required("detail", Text, "The same in words.", server_default=""),
     optional("prefect_flow_run_id", Uuid, "The flow run concerned."),
     stamp("happened_at", "When."),
+    optional("actor", Text, "The user and host that caused it, as user@host."),
     comment="An experiment's log: moves of its head, runs of rounds, changes of recipe and scheduled ticks.",
 )
 
@@ -227,6 +231,19 @@ sources = Table(
     comment="Where training data starts: a user's file, pinned by content, or a generator.",
 )
 
+deletions = Table(
+    "deletions",
+    metadata,
+    required("name", Text, "The experiment's name, which cannot be used meanwhile.", primary_key=True),
+    required("blobs", ARRAY(Text), "The hashes of its checkpoints' files."),
+    required("run_keys", ARRAY(Uuid), "The keys of its training runs."),
+    required("mlflow_run_ids", ARRAY(Text), "Their runs in MLflow."),
+    required("checkpoints", ARRAY(Text), "Each checkpoint that it had, as ID:HASH."),
+    required("mirrored", Boolean, "Whether MLflow may know it."),
+    required("scheduled", Boolean, "Whether it had a schedule."),
+    comment="A deleted experiment, until its files, schedule and MLflow runs are gone too.",
+)
+
 view(
     "experiment_rounds",
     "One row per experiment and round that it made or inherited.",
@@ -260,5 +277,19 @@ SELECT er.experiment, c.id AS checkpoint_id, c.label, c.parent_id, er.on_head_br
 FROM checkpoints c
 JOIN experiment_rounds er ON er.round_id = c.round_id AND NOT er.inherited
 JOIN training_runs t ON t.id = c.training_run_id
+""",
+)
+
+view(
+    "round_metrics",
+    "One row per round, metric and held-out suite.",
+    f"""
+SELECT e.name AS experiment, r.id AS round_id, r.number AS round_number, m.name AS metric,
+       m.value, m.low, m.high, m.count, m.suite, m.measured_at,
+       NOT EXISTS (SELECT FROM metrics later WHERE (later.round_id, later.name) = (m.round_id, m.name)
+                   AND later.measured_at > m.measured_at) AS latest,
+       e.tags,
+       {ON_HEAD_BRANCH}
+FROM metrics m JOIN rounds r ON r.id = m.round_id JOIN experiments e ON e.id = r.experiment_id
 """,
 )

@@ -1,7 +1,7 @@
 """Reads a schedule's history from an experiment's events. A tick is one scheduled attempt at a round."""
 
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 from sqlalchemy import Connection, Row, func, select
 
@@ -40,3 +40,11 @@ def last_tick(connection: Connection, experiment_id: int) -> Row[Any] | None:
     kinds = ("scheduled", "schedule_paused", "tick_started", *_OUTCOMES)
     query = select(events).where(events.c.experiment_id == experiment_id, events.c.kind.in_(kinds))
     return connection.execute(query.order_by(events.c.id.desc()).limit(1)).first()
+
+
+def schedule_state(connection: Connection, experiment_id: int) -> Literal["active", "paused"] | None:
+    """What Lineal last did to the schedule. It asks no server, so it misses a change made in Prefect."""
+    kinds = ("scheduled", "schedule_paused", "unscheduled")
+    query = select(events.c.kind).where(events.c.experiment_id == experiment_id, events.c.kind.in_(kinds))
+    last = connection.scalar(query.order_by(events.c.id.desc()).limit(1))
+    return "active" if last == "scheduled" else "paused" if last == "schedule_paused" else None

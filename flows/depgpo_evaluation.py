@@ -56,6 +56,7 @@ from lineal.tasks.depgpo.evaluating import DRAW, plan_tasks, store_samples
 from lineal.tasks.policy.measuring import MeasuredPolicy, PlannedSample, TaskSandboxes
 from lineal.tasks.policy.named_policies import find_policy
 from lineal.tasks.policy.task_sets import TaskSet, read_task
+from lineal.workspace.activity import reporting
 from lineal.workspace.database import database, has_database, reading, reopen_database
 from lineal.workspace.progress import progress
 from lineal.workspace.settings import masked
@@ -107,7 +108,7 @@ def evaluate_policy(
     with database().begin() as connection:
         experiment_id = create_experiment(connection, name, recipe, {}, imported=True, recorded_by=EVALUATOR)
         experiment_id = experiment_id or get_experiment(connection, name).id
-    with naming_outages(), writing(database(), experiment_id, "an evaluation") as writer:
+    with naming_outages(), writing(database(), experiment_id, "an evaluation") as writer, reporting(writer):
         with _commit(writer) as connection:
             this = _its_round(connection, name, recipe, pinned) or _begin(connection, name, recipe, pinned)
             write_evaluation(connection, this.id, samples=recipe.evaluation.samples, **measured.columns)

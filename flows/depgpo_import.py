@@ -55,6 +55,7 @@ from lineal.recipes.keys import flatten, within
 from lineal.recipes.loading import revise_recipe
 from lineal.tasks.depgpo.importing import Matched, Rerunner, store_imported_group
 from lineal.tasks.policy.matching import TaskIndex
+from lineal.workspace.activity import reporting
 from lineal.workspace.database import database, has_database, reading, reopen_database
 from lineal.workspace.progress import progress
 from lineal.workspace.settings import masked
@@ -155,7 +156,7 @@ def import_trajectories(
     with database().begin() as connection:
         create_experiment(connection, name, recipe, given, imported=True)
         experiment = get_experiment(connection, name)
-    with naming_outages(), writing(database(), experiment.id, "an import") as writer:
+    with naming_outages(), writing(database(), experiment.id, "an import") as writer, reporting(writer):
         with _commit(writer) as connection:
             known = imported_hashes(connection, experiment.id)
             new = [one for key, one in sorted(distinct.items()) if key not in known]

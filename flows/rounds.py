@@ -22,6 +22,7 @@ from lineal.methods.errors import RunError
 from lineal.recipes.base import RetentionSettings
 from lineal.recipes.loading import revise_recipe
 from lineal.tasks.rounds import commit, load_round
+from lineal.workspace.activity import reporting, stop_if_asked
 from lineal.workspace.database import database, reading
 from lineal.workspace.mirror import mirror, try_mirror, warm_mirror
 from lineal.workspace.prefect_server import launch_prefect
@@ -37,7 +38,7 @@ def holding(name: str, action: str) -> Iterator[Writer]:
     with reading() as connection:
         experiment = get_experiment(connection, name)
     refuse_imported(experiment, "train")
-    with naming_outages(), writing(database(), experiment.id, action) as writer:
+    with naming_outages(), writing(database(), experiment.id, action) as writer, reporting(writer):
         launch_prefect(current_workspace())
         warm_mirror()
         with prefect_session():
@@ -104,6 +105,7 @@ def _apply_retention(name: str, retention: RetentionSettings) -> None:
 
 def advance(name: str, writer: Writer) -> Round:
     """Runs or resumes the round after the head, until it is done or gated. Call it inside `holding`."""
+    stop_if_asked()
     with reading() as connection:
         experiment = get_experiment(connection, name)
         number = next_number(connection, experiment)

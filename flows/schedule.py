@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from prefect import Flow, State, flow, get_client
 from prefect.client.schemas import FlowRun, filters
+from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.context import FlowRunContext
@@ -19,8 +20,8 @@ from prefect.states import Completed, Failed
 from prefect.utilities.asyncutils import run_coro_as_sync
 from sqlalchemy import Row
 
-from lineal.db.experiments import adopt_recipe, next_number
-from lineal.db.locks import Busy, Writer, check_owner, writing
+from lineal.db.experiments import adopt_recipe, lock_experiment, next_number
+from lineal.db.locks import Busy, Writer
 from lineal.db.rounds import experiment_names, get_experiment, record_event, refuse_imported
 from lineal.db.ticks import fruitless_ticks, last_tick, ticked_since, unanswered_collapse
 from lineal.flows.deployments import log_progress, register, run_experiment
@@ -37,6 +38,10 @@ log = logging.getLogger(__name__)
 
 _FLOW = "lineal-tick"
 _SUFFIX = "-schedule"
+_COPIED = (
+    *("description", "entrypoint", "pull_steps", "parameter_openapi_schema", "paused", "tags"),
+    *("work_pool_name", "work_queue_name", "job_variables"),
+)
 
 
 @dataclass(frozen=True)
@@ -85,6 +90,15 @@ def _at_last_round(name: str) -> str | None:
     return f"The head is at round {number - 1}, and the last round is {last}." if number > last else None
 
 
+def _pause(name: str, deployment: DeploymentResponse | None, reason: str) -> bool:
+    if deployment is None or deployment.paused:
+        return False
+    with get_client(sync_client=True) as client:
+        client.pause_deployment(deployment.id)
+    _record(name, "schedule_paused", reason)
+    return True
+
+
 def _pause_if_due(name: str, run: FlowRun) -> None:
     experiment, _ = _load(name)
     with reading() as connection:
@@ -96,10 +110,8 @@ def _pause_if_due(name: str, run: FlowRun) -> None:
         or (collapse and f"In the last round, {collapse}.")
         or (too_many and f"{fruitless} ticks in a row failed or were gated.")
     )
-    if reason and (deployment := _deployment(name, run)) and not deployment.paused:
-        with get_client(sync_client=True) as client:
-            client.pause_deployment(deployment.id)
-        _record(name, "schedule_paused", reason)
+    if reason:
+        _pause(name, _deployment(name, run), reason)
 
 
 def _reason_to_skip(name: str, run: FlowRun) -> str | None:
@@ -169,15 +181,24 @@ def _cron_schedule(cron: str, timezone: str) -> CronSchedule:
     return clock
 
 
-def _set_last_round(experiment: Row[Any], last: int) -> None:
-    with (
-        writing(database(), experiment.id, "a change of schedule") as writer,
-        database().begin() as connection,
-    ):
-        check_owner(connection, writer)
-        experiment = get_experiment(connection, experiment.name)
-        recipe = revise_recipe(experiment.recipe, {"rounds": last})
-        adopt_recipe(connection, experiment, recipe, {**experiment.overrides, "rounds": last})
+def _prepare(name: str, last: int | None) -> str | None:
+    """Sets the last round, even during a round. Returns why the schedule must be paused, if it must."""
+    reopen_database()
+    stored, _ = _load(name)
+    refuse_imported(stored, "train")
+    refuse_edited(stored)
+    if last not in (None, stored.recipe["rounds"]):
+        with database().begin() as connection:
+            stored = lock_experiment(connection, name)
+            recipe = revise_recipe(stored.recipe, {"rounds": last})
+            adopt_recipe(connection, stored, recipe, {**stored.overrides, "rounds": last})
+    return _at_last_round(name)
+
+
+def _existing(name: str) -> DeploymentResponse:
+    if deployment := _deployment(name):
+        return deployment
+    raise InputError(f"{name} has no schedule. `lineal schedule` lists those that there are.")
 
 
 def _described(name: str, deployment: DeploymentResponse) -> Schedule:
@@ -202,18 +223,11 @@ def schedule(
 ) -> Schedule:
     """Adds a round to the experiment at each tick of `cron`, and pauses at round `rounds`.
 
-    Calling it again replaces or resumes the schedule. Set `worker` to False if another machine runs the
-    rounds.
+    Calling it again replaces or resumes the schedule, even during a round. Set `worker` to False if another
+    machine runs the rounds.
     """
     clock = _cron_schedule(cron, timezone)
-    reopen_database()
-    stored, _ = _load(experiment)
-    refuse_imported(stored, "train")
-    refuse_edited(stored)
-    if rounds not in (None, stored.recipe["rounds"]):
-        assert rounds is not None
-        _set_last_round(stored, rounds)
-    finished = _at_last_round(experiment)
+    finished = _prepare(experiment, rounds)
     with prefect_session():
         _record(experiment, "scheduled", f"{cron} ({timezone})")
         made = register(
@@ -243,14 +257,69 @@ def schedules() -> list[Schedule]:
     return [_described(names[one.name], one) for one in found if one.name in names]
 
 
+def pause_schedule(experiment: str) -> Schedule:
+    """Pauses the experiment's schedule. A round that has begun goes on to its end."""
+    _load(experiment)
+    with prefect_session():
+        _pause(experiment, _existing(experiment), "It was paused by hand.")
+        return _described(experiment, _existing(experiment))
+
+
+def resume_schedule(experiment: str, *, rounds: int | None = None, worker: bool = True) -> Schedule:
+    """Lets a paused schedule tick again. `rounds` and `worker` are as in `schedule`."""
+    _load(experiment)
+    with prefect_session(), get_client(sync_client=True) as client:
+        deployment = _existing(experiment)
+        if finished := _prepare(experiment, rounds):
+            _pause(experiment, deployment, finished)
+            log.warning("%s So the schedule is paused. Raise the last round with --rounds.", finished)
+        else:
+            _record(experiment, "scheduled", "resumed")  # First, so that no tick counts the earlier failures.
+            for one in deployment.schedules:  # Prefect's pages switch these off one by one.
+                client.update_deployment_schedule(deployment.id, one.id, active=True)
+            client.resume_deployment(deployment.id)
+        resumed = _described(experiment, _existing(experiment))
+    if worker and not finished:
+        start_worker()
+    return resumed
+
+
 def unschedule(experiment: str) -> None:
     """Removes the experiment's schedule. A round that has begun goes on to its end."""
     _load(experiment)
     with prefect_session(), get_client(sync_client=True) as client:
-        if (deployment := _deployment(experiment)) is None:
-            raise InputError(f"{experiment} has no schedule. `lineal schedule` lists those that there are.")
-        client.delete_deployment(deployment.id)
+        client.delete_deployment(_existing(experiment).id)
     _record(experiment, "unscheduled")
+
+
+def pause_if_active(name: str, reason: str) -> bool:
+    with prefect_session():
+        return _pause(name, _deployment(name), reason)
+
+
+def drop_schedule(name: str) -> None:
+    """Removes the schedule of an experiment that is deleted, if there is one."""
+    with prefect_session(), get_client(sync_client=True) as client:
+        if deployment := _deployment(name):
+            client.delete_deployment(deployment.id)
+
+
+def move_schedule(old: str, new: str) -> None:
+    """Prefect cannot rename a deployment, so this makes a copy and deletes the original, if there is one."""
+    with prefect_session(), get_client(sync_client=True) as client:
+        if (deployment := _deployment(old)) is None:
+            return
+        client.create_deployment(
+            deployment.flow_id,
+            f"{new}{_SUFFIX}",
+            parameters={"experiment": new},
+            schedules=[
+                DeploymentScheduleCreate(schedule=one.schedule, active=one.active)
+                for one in deployment.schedules
+            ],
+            **{key: getattr(deployment, key) for key in _COPIED},
+        )
+        client.delete_deployment(deployment.id)
 
 
 def deploy() -> list[str]:

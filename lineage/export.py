@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -43,6 +43,8 @@ class Exported:
     round_id: int
     round_number: int
     label: str
+    rounds: list[int]
+    """The numbers of the rounds that it covers. The other fields describe the last of them."""
 
 
 def _refuse_taken(target: Path, *, folder: bool, force: bool) -> None:
@@ -132,19 +134,61 @@ def _write_checkpoint(connection: Connection, checkpoint: Row[Any], folder: Path
     return len(hashes)
 
 
-def _write_round(connection: Connection, stored: Round, kind: str, how: ExportFormat, path: Path) -> int:
-    function = getattr(extras_of(stored.recipe, f"be exported as {kind}", how.function), how.function)
+def _joined(first: Any, second: Any) -> Any:
+    """The type that has the fields of both."""
+    if isinstance(first, dict):
+        return first | {name: _joined(first.get(name, shape), shape) for name, shape in second.items()}
+    return [_joined(first[0], second[0])] if isinstance(first, list) else first
+
+
+def _filled(value: Any, shape: Any) -> Any:
+    """Gives a record every field of its type. A text or list that it lacks is empty, and a number None."""
+    if value is None:
+        return "" if shape is str else [] if isinstance(shape, list) else None
+    if isinstance(shape, dict):
+        return {name: _filled(value.get(name), item) for name, item in shape.items()}
+    return [_filled(item, shape[0]) for item in value] if isinstance(shape, list) else value
+
+
+def _examples(
+    connection: Connection, along: Sequence[Round], examples_of: Callable[..., Examples]
+) -> Examples:
+    parts = []
+    columns: dict[str, Any] = {}
+    for stored in along:
+        own = examples_of(connection, stored)
+        marks = round_marks(connection, stored)
+        if len(along) > 1:
+            marks["round_number"] = stored.number
+        columns = _joined(columns, own.columns | {name: type(value) for name, value in marks.items()})
+        parts.append((own.rows, marks))
+    rows = (row | marks for some, marks in parts for row in some)
+    return Examples(columns, (_filled(row, columns) for row in rows) if len(along) > 1 else rows)
+
+
+def _write_rounds(
+    connection: Connection, along: Sequence[Round], kind: str, how: ExportFormat, path: Path, *, nested: bool
+) -> int:
+    """With `nested`, a folder gets a folder for each round that has something to export."""
+    function = getattr(extras_of(along[-1].recipe, f"be exported as {kind}", how.function), how.function)
+    if how.folder and not nested:
+        return int(function(connection, along[-1], path))
     if how.folder:
-        return int(function(connection, stored, path))
+        count = 0
+        for stored in along:
+            (folder := path / f"round-{stored.number}").mkdir()
+            count += function(connection, stored, folder)
+            if not any(folder.iterdir()):
+                folder.rmdir()
+        return count
     if kind not in _COMMON:
-        return _write_texts(function(connection, stored), path, how.ending)
-    own: Examples = function(connection, stored)
-    marks = round_marks(connection, stored)
-    columns = own.columns | {name: type(value) for name, value in marks.items()}
-    rows = (row | marks for row in own.rows)
+        return _write_texts(
+            (text for stored in along for text in function(connection, stored)), path, how.ending
+        )
+    examples = _examples(connection, along, function)
     if kind == "parquet":
-        return _write_parquet(Examples(columns, rows), path)
-    return _write_texts(map(json.dumps, rows), path, how.ending)
+        return _write_parquet(examples, path)
+    return _write_texts(map(json.dumps, examples.rows), path, how.ending)
 
 
 def built_in_formats() -> dict[str, ExportFormat]:
@@ -180,11 +224,13 @@ def export(
     *,
     format: str | None = None,
     round_number: int | None = None,
+    whole_branch: bool = False,
     force: bool = False,
 ) -> Exported:
     """Writes the checkpoint `EXP[@LABEL]`, or what its round trained on, whole or not at all.
 
-    `round_number` chooses the round instead of a label. A file's `format` follows from its suffix.
+    `round_number` chooses the round instead of a label. A file's `format` follows from its suffix. With
+    `whole_branch`, the data of the round's ancestors is written too, from round 0 on.
     """
     if round_number is not None and "@" in reference:
         raise InputError(f"{reference} names a round already, so leave out --round.")
@@ -194,6 +240,9 @@ def export(
             connection, reference if round_number is None else f"{reference}@{round_number}"
         )
         kind, how = _choose_format(stored, Path(path), format)
+        along = branch(connection, stored.id) if whole_branch else [stored]
+        if kind == "checkpoint" and whole_branch:
+            raise InputError("--branch writes training data. Export checkpoints one at a time.")
         if kind == "checkpoint":
             refuse_imported(get_experiment(connection, stored.experiment), "export")
         elif checkpoint and stored.checkpoint_id != checkpoint.id:
@@ -204,10 +253,13 @@ def export(
         with _draft_of(target, folder=how.folder, force=force) as draft:
             if kind == "checkpoint" and checkpoint:
                 count = _write_checkpoint(connection, checkpoint, draft)
-            elif not (count := _write_round(connection, stored, kind, how, draft)):
+            elif not (count := _write_rounds(connection, along, kind, how, draft, nested=whole_branch)):
+                what = "The branch up to round" if whole_branch else "Round"
                 raise InputError(
-                    f"Round {stored.number} of {stored.experiment} has nothing to export as {kind}. "
+                    f"{what} {stored.number} of {stored.experiment} has nothing to export as {kind}. "
                     "Choose another round or format."
                 )
     label = checkpoint.label if checkpoint else stored.label or ""
-    return Exported(target, kind, count, how.counted, stored.id, stored.number, label)
+    return Exported(
+        target, kind, count, how.counted, stored.id, stored.number, label, [item.number for item in along]
+    )

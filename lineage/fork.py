@@ -9,7 +9,16 @@ from sqlalchemy import Connection
 
 from lineal.db.checkpoints import manifest
 from lineal.db.experiments import check_name, create_experiment, recipe_changes
-from lineal.db.rounds import Round, branch, get_experiment, record_event, refuse_imported, rounds_of
+from lineal.db.locks import keep_files
+from lineal.db.rounds import (
+    Round,
+    branch,
+    get_experiment,
+    get_round,
+    record_event,
+    refuse_imported,
+    rounds_of,
+)
 from lineal.lineage.impact import exclusions, uses_in
 from lineal.lineage.method import Asked, extras_of
 from lineal.lineage.rollback import finished_round
@@ -129,6 +138,9 @@ def _create(
 ) -> None:
     start_id = start.id if start else None
     with database().begin() as connection:
+        if start:
+            keep_files(connection)  # Waits for a deletion that is under way.
+            get_round(connection, start.id)
         made = create_experiment(
             connection, name, recipe, overrides, head_id=start_id, forked_from_id=start_id
         )

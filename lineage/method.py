@@ -171,6 +171,12 @@ class Extras(Protocol):
     def pin_exclusions(self, connection: Connection, parent: Sequence[Round], asked: Asked) -> Exclusions:
         """Stores enough to recognise `asked` even after its files change. Returns the fork's `exclude`."""
 
+    def excluded_contents(self, connection: Connection, experiment_id: int, wanted: Exclusions) -> set[str]:
+        """Identifies all that an experiment's exclusions stand for, and may store what keeps that known.
+
+        The deletion of another experiment is refused if this set would lose a member by it.
+        """
+
     def count_evaluated(self, connection: Connection, along: Sequence[Round]) -> int:
         """Counts the distinct positions or tasks that a branch is evaluated on."""
 

@@ -1,15 +1,19 @@
 """The state of each experiment: its head, its rounds and their metrics."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 from uuid import UUID
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, Row
 
+from lineal.db.activity import read_stage
 from lineal.db.checkpoints import checkpoint_aliases
 from lineal.db.experiments import measured_on
 from lineal.db.locks import is_held
 from lineal.db.metrics import read_metrics
 from lineal.db.rounds import (
+    EVALUATOR,
     UNFINISHED,
     Round,
     branch,
@@ -18,6 +22,7 @@ from lineal.db.rounds import (
     round_notes,
     rounds_of,
 )
+from lineal.db.ticks import schedule_state
 from lineal.methods.statistics import Estimate
 from lineal.recipes.loading import revise_recipe
 from lineal.workspace.database import has_database, reading
@@ -53,6 +58,18 @@ class RoundStatus:
 
 
 @dataclass(frozen=True)
+class RunningStage:
+    name: str
+    """What the run is counting, such as "Shards mined"."""
+    done: int
+    total: int | None
+    rate: float | None
+    """How many it has done in a second, on average. None until one is done."""
+    seconds_left: float | None
+    """For this stage, at that rate."""
+
+
+@dataclass(frozen=True)
 class ExperimentStatus:
     name: str
     method: str
@@ -68,6 +85,14 @@ class ExperimentStatus:
     """Whether its rounds hold imported or recorded trajectories, and so have no checkpoints."""
     recorded_by: str | None
     """The trainer or command that records it."""
+    note: str
+    tags: list[str]
+    stage: RunningStage | None
+    """Where a running round is. None between two stages."""
+    next_step: str | None
+    """What to do about a round that failed, was interrupted or was gated."""
+    schedule: str | None
+    """`active` or `paused`, as Lineal last left it. `schedules` asks Prefect itself."""
 
     def held_out_sets(self) -> list[str]:
         """Says in a sentence for each held-out set which rounds were measured on it."""
@@ -78,6 +103,28 @@ class ExperimentStatus:
         if len(numbers) == 1:
             return [f"Measured on {sets}." for sets in numbers]
         return [f"Round {', '.join(these)}: measured on {sets}." for sets, these in numbers.items()]
+
+
+def _next_step(experiment: Row[Any], every: list[Round]) -> str | None:
+    """For an experiment that nothing holds."""
+    name = experiment.name
+    last = max((item for item in every if item.experiment == name), key=lambda item: item.id, default=None)
+    if last is None or experiment.recorded_by not in (None, EVALUATOR):
+        return None
+    run = f"`lineal run --name {name} --rounds {last.number}`"
+    if last.state == "gated" and last.parent_id == experiment.head_id:
+        return (
+            f"Make another attempt at round {last.number} with {run}, or accept this one with "
+            f"`lineal rollback {name} --to-id {last.id}`."
+        )
+    if last.state not in UNFINISHED:
+        return None
+    if experiment.imported:
+        return f"Resume it with the same `{experiment.recorded_by or 'lineal import'}`."
+    return (
+        f"Resume round {last.number} with {run}, or give it up with `lineal rollback {name} --discard`. "
+        f"`lineal logs {name}` shows how far it came."
+    )
 
 
 def _status(connection: Connection, name: str) -> ExperimentStatus:
@@ -113,6 +160,7 @@ def _status(connection: Connection, name: str) -> ExperimentStatus:
     current = [*along, *(item for item in every if item.state in UNFINISHED)]
     others = [item for item in every if item not in current]
     holder = experiment.holder if held else None
+    stage = read_stage(connection, experiment.id) if held else None
     return ExperimentStatus(
         name,
         experiment.method,
@@ -122,6 +170,11 @@ def _status(connection: Connection, name: str) -> ExperimentStatus:
         [*map(shown, others)],
         experiment.imported,
         experiment.recorded_by,
+        note=experiment.note,
+        tags=experiment.tags,
+        stage=RunningStage(**stage._asdict()) if stage else None,
+        next_step=None if held else _next_step(experiment, every),
+        schedule=schedule_state(connection, experiment.id),
     )
 
 
@@ -131,12 +184,13 @@ def experiment_status(experiment: str) -> ExperimentStatus:
         return _status(connection, experiment)
 
 
-def all_experiments() -> list[ExperimentStatus]:
-    """Gives the status of every experiment, oldest first."""
+def all_experiments(*, tags: str | Iterable[str] = ()) -> list[ExperimentStatus]:
+    """Gives the status of every experiment that has all these tags, oldest first."""
     if not has_database():
         return []
     with reading() as connection:
-        return [_status(connection, name) for name in experiment_names(connection)]
+        names = experiment_names(connection, [tags] if isinstance(tags, str) else tags)
+        return [_status(connection, name) for name in names]
 
 
 def shown_metrics(name: str) -> dict[str, str]:

@@ -14,7 +14,7 @@ INTRODUCTION = """# Python API
 
 `import lineal` gives a function for each command that works on experiments or on the workspace, which is
 `$LINEAL_HOME` or `./.lineal`. Each loads its libraries on first use. The commands `trace`, `tasks`,
-`positions`, `uci`, `ui` and `env` have none. These arguments mean the same everywhere:
+`positions`, `uci`, `ui`, `env` and `completion` have none. These arguments mean the same everywhere:
 
 | Argument | Meaning |
 |---|---|
@@ -33,7 +33,11 @@ unless your program imports Prefect first. Your signal handlers are restored whe
 """
 
 SECTIONS = {
-    "Train": "run plan status experiments fork rollback compare schedule schedules unschedule check_tasks",
+    "Train": (
+        "init run plan status experiments fork rollback compare schedule schedules pause_schedule "
+        "resume_schedule unschedule check_tasks"
+    ),
+    "Look after experiments": "logs stop note tag rename delete",
     "Ask where it came from": (
         "import_trajectories record why credit chain replay impact check_leaks audit audit_solutions "
         "query reader_url"

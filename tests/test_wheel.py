@@ -18,7 +18,8 @@ import logging, signal
 
 def program_state():
     loggers = [(log.level, list(log.handlers)) for log in (logging.root, logging.getLogger("lineal"))]
-    return loggers, [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)]
+    signals = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+    return loggers, [signal.getsignal(number) for number in signals]
 
 state_before = program_state()
 """

@@ -19,8 +19,9 @@ from sqlalchemy import Connection, Engine
 from lineal.db.locks import keep_files
 from lineal.db.restoring import export_snapshot, finish_restore, restoring, unfinished_restore
 from lineal.db.retention import blob_sizes, held_files
-from lineal.db.rounds import experiment_names
+from lineal.db.rounds import experiment_names, get_experiment, record_event
 from lineal.db.sessions import revision_of
+from lineal.db.ticks import schedule_state
 from lineal.methods.errors import InputError, RunError
 from lineal.methods.hashing import file_hash
 from lineal.workspace.database import connect, database, database_url, has_database, migrate, reading
@@ -245,6 +246,10 @@ def _fill(engine: Engine, source: Path, contents: BackupIndex) -> Restored:
             break
     found = {row.sha256: None if store.fs.exists(store.blob(row.sha256)) else "missing" for row in rows}
     with engine.begin() as connection:
+        for experiment in (get_experiment(connection, name) for name in names):
+            # A shared Prefect may still have the schedule.
+            if schedule_state(connection, experiment.id) and not current_workspace().prefect_url:
+                record_event(connection, experiment.id, "unscheduled", "A backup holds no schedules.")
         finish_restore(connection)
     return Restored(source, names, len(contents.blobs), _size(contents.blobs), bad_files(rows, found))
 

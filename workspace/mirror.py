@@ -37,6 +37,7 @@ from lineal.workspace.settings import QUIET, Workspace, current_workspace, maske
 if TYPE_CHECKING:  # MLflow is slow to import, and reads variables then that `_client` must set first.
     from mlflow import MlflowClient
     from mlflow.entities import Run
+    from mlflow.entities.model_registry import ModelVersion
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +90,12 @@ def _mirror_one(name: str, *, rebuild: bool) -> None:
     with reading() as connection:
         experiment_id = get_experiment(connection, name).id
     with mirroring(database(), experiment_id) as connection:
+        get_experiment(connection, name)  # It may have been renamed or deleted during the wait.
         _mirror_runs(client, connection, experiment_id, _experiment(client, name), rebuild=rebuild)
         _mirror_versions(client, connection, name)
 
 
-def _cause(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return masked(str(getattr(error.__cause__, "orig", error)).strip().partition("\n")[0])[:300]
 
 
@@ -108,7 +110,9 @@ def rebuild_mirror(experiment: str | None = None) -> list[str]:
         try:
             mirror(name, rebuild=True)
         except Exception as error:
-            raise Outage(f"MLflow cannot be written: {_cause(error)}. Check MLFLOW_TRACKING_URI.") from error
+            raise Outage(
+                f"MLflow cannot be written: {first_line(error)}. Check MLFLOW_TRACKING_URI."
+            ) from error
     return names
 
 
@@ -117,7 +121,7 @@ def try_mirror(experiment: str) -> bool:
     try:
         mirror(experiment)
     except Exception as error:
-        cause = _cause(error)
+        cause = first_line(error)
         log.warning("MLflow is behind (%s). The next run, or `lineal workspace mirror`, catches up.", cause)
         return False
     return True
@@ -148,7 +152,7 @@ def _mirror_runs(
     """Sends the training runs that are behind, and those missing from the MLflow experiment `target`."""
     present = _runs_by_key(client, target)
     for run in runs_of(connection, experiment_id):
-        found = present.get(str(run.key))
+        found = present.get(str(run.key)) or _taken_over(client, run)
         if rebuild or not _is_mirrored(run, found):
             made_in = get_round(connection, run.round_id)
             opened = _open_run(client, target, run, made_in, found)
@@ -157,8 +161,28 @@ def _mirror_runs(
             note_run(connection, run, opened.info.run_id, complete=complete)
 
 
-def _runs_by_key(client: MlflowClient, target: str) -> dict[str, Run]:
-    """Includes deleted runs. If several have one key, an active one with parameters is preferred."""
+def find_run(client: MlflowClient, run_id: str) -> Run | None:
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return client.get_run(run_id)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+
+
+def _taken_over(client: MlflowClient, run: Row[Any]) -> Run | None:
+    """The run of a round that has passed from a deleted experiment. It stays where it is, with its id."""
+    found = find_run(client, run.mlflow_run_id) if run.mlflow_run_id else None
+    usable = (
+        found and found.info.lifecycle_stage == "active" and found.data.tags.get("lineal.key") == str(run.key)
+    )
+    return found if usable else None
+
+
+def our_runs(client: MlflowClient, target: str) -> list[Run]:
+    """The runs that Lineal made in an MLflow experiment, deleted ones too."""
     from mlflow.entities import ViewType
 
     ours = "tags.`lineal.key` != ''"
@@ -167,6 +191,12 @@ def _runs_by_key(client: MlflowClient, target: str) -> dict[str, Run]:
     while page.token:
         page = client.search_runs([target], ours, ViewType.ALL, page_token=page.token)
         runs += page
+    return runs
+
+
+def _runs_by_key(client: MlflowClient, target: str) -> dict[str, Run]:
+    """If several runs have one key, an active one with parameters is preferred."""
+    runs = our_runs(client, target)
     runs.sort(key=lambda run: (run.info.lifecycle_stage == "active", bool(run.data.params), run.info.run_id))
     return {run.data.tags["lineal.key"]: run for run in runs}
 
@@ -221,7 +251,7 @@ def _send(client: MlflowClient, connection: Connection, run: Row[Any], made_in: 
     }
     if run.checkpoint_id and run.checkpoint_id == made_in.checkpoint_id:
         for name, figure in read_metrics(connection, [made_in.id])[made_in.id].items():
-            if figure.value is not None:
+            if figure.value not in (None, opened.data.metrics.get(_metric_name(name))):
                 points.append(Metric(_metric_name(name), figure.value, since, made_in.number))
     remaining = iter(points)
     while batch := list(islice(remaining, _BATCH)):
@@ -238,6 +268,10 @@ def _metric_name(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name)
 
 
+def describe_model(name: str) -> str:
+    return f"The checkpoints of the Lineal experiment {name}."
+
+
 def _mirror_versions(client: MlflowClient, connection: Connection, name: str) -> None:
     """Registers each checkpoint, inherited ones too, as a version of a model named after the experiment.
 
@@ -245,7 +279,7 @@ def _mirror_versions(client: MlflowClient, connection: Connection, name: str) ->
     MLflow numbers those of a recreated model from 1 again.
     """
     if not client.search_registered_models(f"name = '{name}'"):
-        client.create_registered_model(name, description=f"The checkpoints of the Lineal experiment {name}.")
+        client.create_registered_model(name, description=describe_model(name))
     experiment = get_experiment(connection, name)
     along = branch(connection, experiment.head_id)
     round_ids = [item.id for item in along]
@@ -263,13 +297,18 @@ def _mirror_versions(client: MlflowClient, connection: Connection, name: str) ->
     _set_aliases(client, name, wanted, ours={*map(_alias, checkpoint_names(connection))})
 
 
-def _versions(client: MlflowClient, model: str) -> dict[tuple[str | None, ...], str]:
-    """Version numbers by hash, checkpoint and run. The hash alone repeats if a round takes no step."""
+def model_versions(client: MlflowClient, model: str) -> list[ModelVersion]:
     page = client.search_model_versions(f"name = '{model}'")
     versions = list(page)
     while page.token:
         page = client.search_model_versions(f"name = '{model}'", page_token=page.token)
         versions += page
+    return versions
+
+
+def _versions(client: MlflowClient, model: str) -> dict[tuple[str | None, ...], str]:
+    """Version numbers by hash, checkpoint and run. The hash alone repeats if a round takes no step."""
+    versions = model_versions(client, model)
     versions.sort(key=lambda one: -int(one.version))  # The original wins over a user's copy of it.
     tags = ("lineal.content_hash", "lineal.checkpoint_id")
     return {(*map(one.tags.get, tags), one.run_id): str(one.version) for one in versions}

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,20 @@ def prepare_mlflow(workspace: Workspace) -> None:
             for old in artifact_roots(connection) - {artifact_root(workspace)}:
                 _bring_home(workspace, old)
                 move_root(connection, old, artifact_root(workspace))
+
+
+def purge_runs(workspace: Workspace, run_ids: Iterable[str]) -> None:
+    """Takes deleted runs out of MLflow's bin for good, with their artifacts.
+
+    These are the calls of `mlflow gc`. That command would also empty the bin of all that users put there.
+    """
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    store: Any = SqlAlchemyStore(tracking_uri(workspace), NO_FOLDER)
+    for run_id in run_ids:
+        get_artifact_repository(store.get_run(run_id).info.artifact_uri).delete_artifacts()
+        store._hard_delete_run(run_id)
 
 
 def create_app() -> Any:

@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.progress import (
@@ -20,6 +22,33 @@ log = logging.getLogger(__name__)
 
 LINE_SECONDS = 20
 _open: list[Progress] = []
+
+
+@dataclass(eq=False)
+class Count:
+    """Where a bar stands. Its rate leaves out what an earlier run had done."""
+
+    description: str
+    total: int | None
+    done: int
+    rate: float | None = None
+
+    @property
+    def seconds_left(self) -> float | None:
+        return max(0, self.total - self.done) / self.rate if self.total and self.rate else None
+
+
+_counts: ContextVar[list[Count]] = ContextVar("counts")
+
+
+@contextmanager
+def counting(counts: list[Count]) -> Iterator[None]:
+    """Keeps the open bars of this block in `counts`, outermost first, for another thread to read."""
+    token = _counts.set(counts)
+    try:
+        yield
+    finally:
+        _counts.reset(token)
 
 
 @contextmanager
@@ -52,20 +81,25 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Cal
     outermost = not _open
     started = time.monotonic()
     said = started
+    count = Count(description, total, done)
+    counts = _counts.get([])
     with _display() as display:
         bar = display.add_task(description, total=total, completed=done)
 
         def advance(amount: int = 1) -> None:
-            nonlocal done, said
-            done += amount
+            nonlocal said
+            count.done += amount
+            count.rate = (count.done - done) / max(time.monotonic() - started, 1e-6) or None
             display.advance(bar, amount)
             if display.disable and time.monotonic() - said > LINE_SECONDS:
                 said = time.monotonic()
-                log.info("  %s: %s%s", description, done, f" of {total}" if total else "")
+                log.info("  %s: %s%s", description, count.done, f" of {total}" if total else "")
 
+        counts.append(count)
         try:
             yield advance
         finally:
+            counts.remove(count)
             display.remove_task(bar)
     if outermost:
-        log.info("  %s: %s in %.1f s", description, done, time.monotonic() - started)
+        log.info("  %s: %s in %.1f s", description, count.done, time.monotonic() - started)

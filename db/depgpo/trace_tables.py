@@ -193,7 +193,7 @@ edges = Table(
     metadata,
     _trajectory(index=True),
     link("source_id", "command_nodes", "The earlier command.", primary_key=True),
-    link("target_id", "command_nodes", "The command that depends on it.", primary_key=True),
+    link("target_id", "command_nodes", "The command that depends on it.", primary_key=True, index=True),
     required(
         "kind",
         Text,

@@ -6,12 +6,18 @@ from typing import Any, NamedTuple
 from sqlalchemy import ARRAY, Connection, Integer, Row, Table, Text, func, select, text
 
 from lineal.db.bulk import copy_missing
-from lineal.db.schema import metadata, required
+from lineal.db.schema import SOURCE_HASH, metadata, required
 
 source_tasks = Table(
     "source_tasks",
     metadata,
-    required("source_sha256", Text, "The hash of the folder's tasks, as in sources.", primary_key=True),
+    required(
+        "source_sha256",
+        Text,
+        "The hash of the folder's tasks, as in sources.",
+        primary_key=True,
+        info=SOURCE_HASH,
+    ),
     required("name", Text, "The task's folder's name.", primary_key=True),
     required("sha256", Text, "The hash of its files, as in tasks.", primary_key=True, index=True),
     required("instruction", Text, "What the policy is asked to do."),
@@ -22,7 +28,7 @@ source_tasks = Table(
 source_demonstrations = Table(
     "source_demonstrations",
     metadata,
-    required("source_sha256", Text, "The file's hash.", primary_key=True),
+    required("source_sha256", Text, "The file's hash.", primary_key=True, info=SOURCE_HASH),
     required("number", Integer, "Its place among the file's demonstrations.", primary_key=True),
     required("texts", ARRAY(Text), "The task and then each reply, with single spaces."),
     comment="The demonstrations of a file that a fork was told to exclude.",

@@ -66,7 +66,13 @@ demonstrations = Table(
     required(
         "state", Text, "kept; or why it is left out: excluded, or held_out if it shows a held-out task."
     ),
-    link("trajectory_id", "trajectories", "The stored trajectory that it came from, if any.", nullable=True),
+    link(
+        "trajectory_id",
+        "trajectories",
+        "The stored trajectory that it came from, if any.",
+        nullable=True,
+        index=True,
+    ),
     UniqueConstraint("round_id", "number"),
     one_of("state", "kept", "excluded", "held_out"),
     comment="A conversation for the warm start.",
@@ -107,7 +113,11 @@ groups = Table(
         nullable=True,
     ),
     link(
-        "version_id", "updates", "The last update applied to that checkpoint before sampling.", nullable=True
+        "version_id",
+        "updates",
+        "The last update applied to that checkpoint before sampling.",
+        nullable=True,
+        index=True,
     ),
     link("update_id", "updates", "The update that it was drawn for.", nullable=True, index=True),
     optional("flat", Boolean, "Whether its rewards are all equal; none until it is sampled."),

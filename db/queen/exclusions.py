@@ -47,9 +47,12 @@ def family_files(connection: Connection, experiment_id: int) -> set[ChessFile]:
             JOIN events v ON v.experiment_id = family.id AND v.kind = 'forked'
             JOIN experiments parent ON parent.name = substring(v.detail FROM '^from ([^;]+)')
         )
-        SELECT DISTINCT c.identity, c.role FROM family
-        JOIN rounds r ON r.experiment_id = family.id AND r.started_at < family.until
-        JOIN components c ON c.round_id = r.id AND c.role IN {_KINDS}"""
+        SELECT DISTINCT identity, role FROM components WHERE role IN {_KINDS} AND round_id IN (
+            SELECT r.id FROM family
+            JOIN rounds r ON r.experiment_id = family.id AND r.started_at < family.until
+            UNION  -- If a parent is deleted, its rounds may pass to another of its forks.
+            SELECT round_id FROM experiment_rounds JOIN experiments e ON e.name = experiment WHERE e.id = :id
+        )"""
     return {ChessFile(*row) for row in connection.execute(text(query), {"id": experiment_id})}
 
 

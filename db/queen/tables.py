@@ -21,7 +21,17 @@ from sqlalchemy import (
 
 from lineal.db import chat_calls as _chat_calls  # noqa: F401 (foreign keys point there)
 from lineal.db import tables as _shared  # noqa: F401 (foreign keys point there)
-from lineal.db.schema import ON_HEAD_BRANCH, identity, link, metadata, one_of, optional, required, view
+from lineal.db.schema import (
+    ON_HEAD_BRANCH,
+    SOURCE_HASH,
+    identity,
+    link,
+    metadata,
+    one_of,
+    optional,
+    required,
+    view,
+)
 from lineal.methods.queen.decisions import OUTCOMES
 
 
@@ -98,7 +108,7 @@ samples = Table(
     optional("place", Text, "Where in the file, such as 'game 12' or 'line 40'."),
     optional("title", Text, "The players, or the puzzle's themes."),
     optional("ply", Integer, "Half-moves into the game."),
-    link("game_id", "games", "The checkpoint's own game that it is from.", nullable=True),
+    link("game_id", "games", "The checkpoint's own game that it is from.", nullable=True, index=True),
     UniqueConstraint("round_id", "purpose", "number"),
     Index(None, "record_id", postgresql_using="hash"),  # Unlike a B-tree, it takes a tag of any length.
     one_of("purpose", "held_out", "expert", "curriculum", "roots"),
@@ -118,6 +128,7 @@ roots = Table(
         "The child that it was before it became a root.",
         nullable=True,
         cycle=True,
+        index=True,
     ),
     required("fen", Text, "The position."),
     optional("text", Text, "The model's raw explanation, or in round 0 the teacher's."),
@@ -125,7 +136,7 @@ roots = Table(
     required("engine_move", Text, "The engine's best move, in UCI notation."),
     required("outcome", Text, " ".join(f"{name}: {meaning}" for name, meaning in OUTCOMES.items())),
     required("reason", Text, "The figures behind the outcome, in words."),
-    link("call_id", "chat_calls", "The teacher's call.", nullable=True),
+    link("call_id", "chat_calls", "The teacher's call.", nullable=True, index=True),
     optional(
         "expert_moves", Text, "The expert's likeliest moves in UCI notation, if the teacher followed it."
     ),
@@ -169,9 +180,9 @@ merges = Table(
     metadata,
     identity(),
     link("root_id", "roots", "The root, which also has the reason for the verdict.", unique=True),
-    link("chosen_child_id", "children", "The child that its best move leads to."),
+    link("chosen_child_id", "children", "The child that its best move leads to.", index=True),
     optional("text", Text, "The merged explanation; none if the merger's reply was rejected."),
-    link("call_id", "chat_calls", "A chat merger's prompt and reply.", nullable=True),
+    link("call_id", "chat_calls", "A chat merger's prompt and reply.", nullable=True, index=True),
     required("kept", Boolean, "The verdict."),
     optional("fork_ply", SmallInteger, "The first difference from the root's own line, from 0."),
     optional("merged_move", Text, "The merged line's move there, in UCI notation."),
@@ -200,7 +211,7 @@ examples = Table(
     identity(),
     link("round_id", "rounds", "The round that trains on it.", index=True),
     link("root_id", "roots", "Its root.", unique=True),
-    link("merge_id", "merges", "Its merge; none for a teacher's example.", nullable=True),
+    link("merge_id", "merges", "Its merge; none for a teacher's example.", nullable=True, index=True),
     required("fen", Text, "The position."),
     required("position_key", Text, "As in samples."),
     required("text", Text, "What the model is trained to write."),
@@ -229,7 +240,7 @@ answers = Table(
     required("fen", Text, "The position, which is the item in measurements.", primary_key=True),
     required("position_key", Text, "As in samples."),
     required("text", Text, "The raw explanation."),
-    link("judge_call_id", "chat_calls", "The judge's prompt and reply.", nullable=True),
+    link("judge_call_id", "chat_calls", "The judge's prompt and reply.", nullable=True, index=True),
     comment="A checkpoint's explanation of an evaluation position.",
 )
 
@@ -268,11 +279,27 @@ GROUP BY e.name, r.id, r.number, t.outcome
 """,
 )
 
+view(
+    "dropped_roots",
+    "One row per root that was dropped, with the reason.",
+    f"""
+SELECT t.id AS root_id, e.name AS experiment, r.id AS round_id, r.number AS round_number, t.outcome, t.reason,
+       t.fen, t.depth, o.name AS source, s.record_id, s.place,
+       {ON_HEAD_BRANCH}
+FROM roots t
+JOIN rounds r ON r.id = t.round_id
+JOIN experiments e ON e.id = r.experiment_id
+JOIN samples s ON s.id = t.sample_id
+JOIN sources o ON o.id = s.source_id
+WHERE t.outcome NOT IN ('kept', 'recursed')
+""",
+)
+
 
 source_copies = Table(
     "source_copies",
     metadata,
-    required("sha256", Text, "The file's hash, as in sources.", primary_key=True),
+    required("sha256", Text, "The file's hash, as in sources.", primary_key=True, info=SOURCE_HASH),
     required("kind", Text, "games, puzzles or positions.", primary_key=True),
     required("content", LargeBinary, "Its bytes."),
     comment="A copy of a chess file of up to 32 MB, which is read if it is excluded after it has changed.",
@@ -281,7 +308,7 @@ source_copies = Table(
 source_contents = Table(
     "source_contents",
     metadata,
-    required("sha256", Text, "The file's hash, as in sources.", primary_key=True),
+    required("sha256", Text, "The file's hash, as in sources.", primary_key=True, info=SOURCE_HASH),
     required("kind", Text, "games, puzzles or positions.", primary_key=True),
     required("record_id", Text, "As in samples; empty for the whole file.", primary_key=True),
     required("record_hashes", ARRAY(Text), "As in drawn_records; empty if the file has no such record."),

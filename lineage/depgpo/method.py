@@ -14,11 +14,12 @@ from lineal.lineage.depgpo.export import examples_of, write_atif
 from lineal.lineage.depgpo.impact import find_leaks, find_uses
 from lineal.lineage.depgpo.replay import replay_round
 from lineal.lineage.method import ExportFormat
-from lineal.lineage.policy.exclusions import pin_exclusions
+from lineal.lineage.policy.exclusions import excluded_contents, pin_exclusions
 
 __all__ = [
     "count_evaluated",
     "examples_of",
+    "excluded_contents",
     "find_leaks",
     "find_uses",
     "passed_attempts",

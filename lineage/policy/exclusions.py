@@ -28,6 +28,7 @@ from lineal.lineage.policy.contents import (
     texts_of,
     with_likeness,
 )
+from lineal.methods.hashing import content_hash
 from lineal.recipes.base import Exclusions
 from lineal.recipes.policy import TerminalRecipe
 
@@ -118,3 +119,17 @@ def pin_exclusions(connection: Connection, parent: Sequence[Round], asked: Asked
         pin_demonstrations(connection, sha256, shown)
         hashes.append(sha256)
     return asked.exclusions().model_copy(update={"sources": tuple(dict.fromkeys(hashes))})
+
+
+def excluded_contents(connection: Connection, experiment_id: int, wanted: Exclusions) -> set[str]:
+    """Pins the excluded demonstrations that only rounds hold. Identifies those, and the excluded tasks."""
+    found = _identities(ExcludedTasks(connection, wanted).named)
+    for sha256 in wanted.sources:
+        pinned = [*map(tuple, pinned_demonstrations(connection, [sha256]))]
+        read = {
+            tuple(texts_of(row.messages, row.template)) for row in stored_demonstrations(connection, [sha256])
+        }
+        if new := sorted(read.difference(pinned)):
+            pin_demonstrations(connection, sha256, [*pinned, *new])
+        found |= {content_hash(texts) for texts in (*pinned, *new)}
+    return found

@@ -65,7 +65,7 @@ def follow(
     followed = Followed()
     _follow_sources(connection, library, followed, {*wanted.sources, *(file.sha256 for file in given)})
     if wanted.records:
-        _follow_records(connection, library, followed, within, wanted.records)
+        _follow_records(connection, library, followed, within.experiment_id, wanted.records)
     return followed
 
 
@@ -88,9 +88,9 @@ def _follow_sources(connection: Connection, library: Library, followed: Followed
 
 
 def _follow_records(
-    connection: Connection, library: Library, followed: Followed, within: Round, entries: Sequence[str]
+    connection: Connection, library: Library, followed: Followed, experiment_id: int, entries: Sequence[str]
 ) -> None:
-    family = family_files(connection, within.experiment_id)
+    family = family_files(connection, experiment_id)
     asked: dict[ChessFile, dict[str, str]] = defaultdict(dict)
     for entry in filter(None, entries):
         in_file = _IN_FILE.fullmatch(entry)
@@ -145,3 +145,14 @@ def pin_exclusions(connection: Connection, parent: Sequence[Round], asked: Asked
     for entry in asked.records:
         records += [f"{entry}@{prefix}" for prefix in prefixes] if entry in numbers else [entry]
     return asked.exclusions().model_copy(update={"records": tuple(records)})
+
+
+def excluded_contents(connection: Connection, experiment_id: int, wanted: Exclusions) -> set[str]:
+    """The hashes of the records, and the keys of the positions, that the exclusions stand for."""
+    followed = Followed()
+    library = Library(connection, {})
+    _follow_sources(connection, library, followed, set(wanted.sources))
+    _follow_records(connection, library, followed, experiment_id, wanted.records)
+    for row in drawn_from(connection, other_sources(connection, wanted.sources), ()):
+        followed.add_drawn(row)
+    return followed.record_hashes | followed.position_keys

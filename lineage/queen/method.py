@@ -6,7 +6,7 @@ from lineal.db.queen import datasets
 from lineal.db.queen.impact import count_evaluated
 from lineal.db.rounds import Round
 from lineal.lineage.method import ExportFormat
-from lineal.lineage.queen.exclusions import pin_exclusions
+from lineal.lineage.queen.exclusions import excluded_contents, pin_exclusions
 from lineal.lineage.queen.export import examples_of, pgn_games
 from lineal.lineage.queen.impact import find_leaks, find_uses
 from lineal.lineage.queen.replay import REPLAYABLE, UNIT, replay_round, round_of
@@ -17,6 +17,7 @@ __all__ = [
     "UNIT",
     "count_evaluated",
     "examples_of",
+    "excluded_contents",
     "find_leaks",
     "find_uses",
     "pgn_games",

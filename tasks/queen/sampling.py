@@ -3,6 +3,7 @@
 import logging
 import math
 import random
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -23,11 +24,11 @@ from lineal.db.queen.exclusions import (
     write_round_exclusions,
 )
 from lineal.db.queen.samples import Drawn, Purpose, count_samples, held_out, write_samples
-from lineal.db.rounds import Round
+from lineal.db.rounds import Round, record_once
 from lineal.db.sources import register_source
 from lineal.environments.chess.endgames import endgames
 from lineal.environments.chess.records import Kind, Position, Record
-from lineal.environments.chess.sampling import sample_positions
+from lineal.environments.chess.sampling import Sample, sample_positions
 from lineal.lineage.queen.contents import WHOLE, Library, keys_of
 from lineal.lineage.queen.exclusions import Followed, Lost, follow
 from lineal.methods.errors import InputError
@@ -147,6 +148,7 @@ class Drawing:
         self.purpose = purpose
         self.seed = derive_seed(this.seed, "draw", purpose)
         self.round_seed = this.seed
+        self.experiment_id = this.experiment_id
         self.excluded = Excluded(this, recipe)
         with reading() as connection:
             self.taken = set(held_out(connection, this.id)) | self.excluded.position_keys
@@ -157,6 +159,16 @@ class Drawing:
             return None
         self.taken.add(key)
         return key
+
+    def _report_skipped(self, path: Path, sha256: str, sample: Sample) -> None:
+        """Every draw of every round reads the file again, but an experiment reports its faults once."""
+        with database().begin() as connection:
+            if not record_once(connection, self.experiment_id, "records_skipped", f"in the file {sha256}"):
+                return
+        log.warning(
+            "Skipped %d records of %s. The last, at %s: %s. `lineal positions %s` lists all that it skips.",
+            *(sample.skipped, path.name, *sample.skips[-1], shlex.quote(str(path))),
+        )
 
     def _from_file(self, kind: Kind, path: Path, count: int) -> Iterator[Drawn]:
         if (sha256 := content_of(path)) not in self.pinned:
@@ -182,9 +194,7 @@ class Drawing:
             sample = sample_positions(path, kind, count, seed, self.recipe.sources.per_game, accept, passed)
             passed(sample.records)
         if sample.skipped:
-            log.warning(
-                "Skipped %d records of %s. The last, at %s: %s", sample.skipped, path.name, *sample.skips[-1]
-            )
+            self._report_skipped(path, sha256, sample)
         if self.purpose == "held_out" and kind != "games":  # Leaves half of a short list for training.
             del sample.positions[sample.records // 2 :]
         if kind == "games":

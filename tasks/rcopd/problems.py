@@ -18,7 +18,7 @@ from lineal.db.rcopd.problems import (
     taught_chains,
     write_round_problems,
 )
-from lineal.db.rounds import Round, branch
+from lineal.db.rounds import Round, branch, record_once
 from lineal.db.sources import register_source
 from lineal.environments.problems.dials import dial_demonstrations, dial_problems
 from lineal.environments.problems.files import (
@@ -92,7 +92,10 @@ def _store_sources(
     for source in sources:
         if (source.role, source.identity) not in pinned:
             raise InputError(f"{source.origin} has changed since this round began. Put it back as it was.")
-        if skipped := source.found.skipped:
+        skipped = source.found.skipped
+        if skipped and record_once(
+            connection, this.experiment_id, "records_skipped", f"in the file {source.identity}"
+        ):
             log.warning(
                 "Records of problems that are skipped: %d. The first is %s.", len(skipped), skipped[0]
             )

@@ -38,3 +38,18 @@ def test_the_answers_agree_with_the_rounds_metrics_although_a_fork_shares_their_
     assert gained / 12 == pytest.approx(
         figures[-1]["no_mistake"]["value"] - figures[0]["no_mistake"]["value"]
     )
+
+
+def test_the_views_of_metrics_and_dropped_roots_agree_with_status_and_the_funnel(lineal, sql, mixed):
+    own = f"experiment = '{mixed}' AND on_head_branch"
+    viewed = sql(f"SELECT * FROM round_metrics WHERE {own} AND latest")
+    assert {(row["round_id"], row["metric"]): row["value"] for row in viewed} == {
+        (item["id"], name): figure["value"]
+        for item in lineal("status", mixed, "--json").json["rounds"][2:]
+        for name, figure in item["metrics"].items()
+    }
+    dropped = sql(
+        f"SELECT round_id, outcome, count(*) roots FROM dropped_roots WHERE {own} GROUP BY 1, 2 ORDER BY 1, 2"
+    )
+    assert dropped and dropped == sql(f"""SELECT round_id, outcome, roots FROM round_funnel
+        WHERE {own} AND outcome NOT IN ('kept', 'recursed') ORDER BY 1, 2""")

@@ -151,3 +151,24 @@ def test_a_format_that_does_not_apply_is_refused(lineal, queen, depgpo, tmp_path
     ]:
         assert message in lineal("export", *arguments, expect=2).stderr
     assert not os.listdir(tmp_path)
+
+
+def test_a_branch_has_the_rows_of_each_of_its_rounds(lineal, queen, depgpo, tmp_path):
+    def rows(reference, *options):
+        path = tmp_path / f"{reference}{len(options)}.jsonl"
+        lineal("export", reference, path, *options)
+        return [json.loads(line) for line in path.read_text().splitlines()]
+
+    assert rows(f"{queen}@1", "--branch") == rows(f"{queen}@0") + rows(f"{queen}@1")
+    games = lineal("export", f"{queen}@1", tmp_path / "all.pgn", "--branch", "--json").json
+    assert (games["count"], games["rounds"]) == (len(rows(f"{queen}@Pawn-2", "--branch")), [0, 1])
+
+    apart = rows(f"{depgpo}@0") + rows(f"{depgpo}@1")
+    together = rows(depgpo, "--branch")
+    assert all(part.items() <= row.items() for part, row in zip(apart, together, strict=True))
+    assert [together[0][key] for key in ("round_number", "task", "weights", "reward")] == [0, "", [], None]
+    lineal("export", depgpo, tmp_path / "all.parquet", "--branch")
+    assert load(tmp_path / "all.parquet") == together
+    lineal("export", depgpo, tmp_path / "atif", "--format", "atif", "--branch")
+    assert [path.name for path in (tmp_path / "atif").iterdir()] == ["round-1"]
+    lineal("export", depgpo, tmp_path / "weights", "--format", "checkpoint", "--branch", expect=2)

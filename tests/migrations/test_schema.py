@@ -74,7 +74,8 @@ DROP TABLE shards;
 CREATE TABLE leftover (id integer);
 CREATE TABLE own_kept (round_id bigint REFERENCES rounds);
 ALTER TABLE events DROP COLUMN from_round_id, ALTER detail DROP DEFAULT;
-ALTER TABLE metrics DROP CONSTRAINT metrics_pkey, ADD PRIMARY KEY (round_id, name), ALTER count TYPE bigint;
+ALTER TABLE metrics DROP CONSTRAINT metrics_pkey, ADD PRIMARY KEY (round_id, name);
+ALTER TABLE training_metrics ALTER step TYPE bigint;
 ALTER TABLE rounds DROP CONSTRAINT rounds_state_check, ADD CONSTRAINT rounds_state_check CHECK (state > '');
 """
 

@@ -10,6 +10,7 @@ TEXTS = {
     "roots": ("reason",),
     "components": ("name",),
     "rounds": ("error",),
+    "experiments": ("note",),
     "tasks": ("instruction",),
     "round_tasks": ("name",),
     "steps": ("reply", "shown"),

@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from lineal.db import paging
+from lineal.lineage.status import experiment_status
 from lineal.web import search
 from lineal.workspace.daemons import Daemon
 from lineal.workspace.doors import with_token
@@ -55,8 +56,8 @@ def test_nothing_can_be_written_and_no_script_may_run(client):
         ("/rounds/999999999/roots", 404, "No round has the id"),
         (f"/rounds/{10**30}", 404, "no such page"),
         ("/experiments/qu%00een", 404, "There is no experiment"),
-        ("/rounds/1/roots?after=-1", 400, "must be an id"),
-        ("/rounds/1/roots?outcome=lost", 400, "cannot be"),
+        ("/rounds/HEAD/roots?after=-1", 400, "must be an id"),
+        ("/rounds/HEAD/roots?outcome=lost", 400, "cannot be"),
         ("/search?q=8/8/8/8/8/8/8/88", 400, "Not a FEN"),
         (f"/search?q={'x' * 501}", 400, "500 characters"),
         ("/search?q=%00%25%27%ff", 200, "Nothing was found"),
@@ -65,7 +66,7 @@ def test_nothing_can_be_written_and_no_script_may_run(client):
     ids=lambda value: str(value)[:24],
 )
 def test_a_bad_address_gets_a_page_that_says_why(client, queen, path, status, message):
-    answer = client.get(path)
+    answer = client.get(path.replace("HEAD", str(experiment_status(queen).head.id)))
     assert answer.status_code == status and message in answer.text
 
 
