@@ -33,7 +33,11 @@ from lineal.methods.errors import InputError
     help="A game's or puzzle's id, or a task's or problem's name.",
 )
 @click.option(
-    "--exclude-phrase", "exclude_phrases", multiple=True, metavar="TEXT", help="Words in an explanation."
+    "--exclude-phrase",
+    "exclude_phrases",
+    multiple=True,
+    metavar="TEXT",
+    help="Words in an explanation or problem.",
 )
 @json_option
 def fork_command(

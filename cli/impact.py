@@ -72,7 +72,11 @@ def _show_leaks(check: "LeakCheck") -> None:
     help="A game's or puzzle's id, or a task's or problem's name.",
 )
 @click.option(
-    "--phrase", "phrases", multiple=True, metavar="TEXT", help="Words in an explanation, in any case."
+    "--phrase",
+    "phrases",
+    multiple=True,
+    metavar="TEXT",
+    help="Words in an explanation or problem, in any case.",
 )
 @click.option(
     "--leaks", is_flag=True, help="Check that nothing evaluated on was trained on. Takes EXP[@LABEL]."

@@ -60,8 +60,10 @@ def next_round(claim: Claim) -> RoundResult:
     checkpoint_id = epoch_run(claim).checkpoint_id or _train(claim)
     release_chats()
     dataset_hash = epochs.close_batches(claim)
-    with advising(recipe_of(claim, RCOPDRecipe), SAMPLING):
-        record_divergence(claim, checkpoint_id, epochs.first_attempts)
+    recipe = recipe_of(claim, RCOPDRecipe)
+    if not recipe.rollouts.top_k and recipe.rollouts.top_p == 1:  # A cut changes the stored probabilities.
+        with advising(recipe, SAMPLING):
+            record_divergence(claim, checkpoint_id, epochs.first_attempts)
     _evaluate(claim, checkpoint_id)
     record_times(claim)
     return RoundResult(checkpoint_id, dataset_hash)
@@ -154,7 +156,9 @@ DISTILLING = Stage(UPDATE.name, _distilling, UPDATE.cures)
 
 def estimate(recipe: RCOPDRecipe) -> dict[str, Any]:
     """Loads no weights. The problems that will be held out or excluded are counted too."""
-    problems = sum(len(one.found.records) for one in problem_sources(recipe) if one.split == "train")
+    sources = list(problem_sources(recipe))
+    problems = sum(len(one.found.records) for one in sources if one.split == "train")
+    skipped = [reason for one in sources for reason in one.found.skipped]
     updates = recipe.updates_per_epoch(problems)
     chains = updates * recipe.chains_per_update
     repairs = recipe.algorithm.repairs if recipe.algorithm.name == "rcopd" else 0
@@ -163,6 +167,8 @@ def estimate(recipe: RCOPDRecipe) -> dict[str, Any]:
         "parameters": count_parameters(empty_policy(recipe, adapted=False)),
         "trained_parameters": sum(value.numel() for value in trainable(empty_policy(recipe)).values()),
         "training_problems": problems,
+        "skipped_records": len(skipped),
+        "first_skipped": skipped[0] if skipped else None,
         "updates_per_epoch": updates,
         "chains_per_epoch": chains,
         "most_diagnoses_per_epoch": chains * repairs,

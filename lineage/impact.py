@@ -178,7 +178,8 @@ def impact(
             skipped = []
         if (wanted := exclusions(connection, sources, records, phrases)) == Asked():
             raise InputError(
-                "Say what to follow: --source, --game, --puzzle, --task or --phrase; or use --leaks."
+                "Say what to follow: --source, --game, --puzzle, --task, --problem or --phrase; "
+                "or use --leaks."
             )
         if wanted.phrases and searched and not any(map(_searches_phrases, searched)):
             raise InputError("A phrase is looked for in explanations, and there are none to search.")

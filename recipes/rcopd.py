@@ -90,9 +90,9 @@ class DiagnoserSettings(Settings):
     """The model of the kind `chat`."""
     step_break: Literal["paragraph", "line"] = "paragraph"
     """What ends a step. Choose `line` for a student that leaves no blank lines between its steps."""
-    error_budget: float = Field(0.1, ge=0, le=1)
-    """The share of a shard's chains that may be left out because their calls fail. Beyond it, the shard is
-    not stored, and `runner.retries` applies."""
+    error_budget: float = Field(0.1, ge=0, lt=1)
+    """The share of a shard's wrong attempts that may be left out because their calls fail. Beyond it, the
+    shard is not stored, and `runner.retries` applies."""
 
     @property
     def break_text(self) -> str:

@@ -89,6 +89,16 @@ def taught_chains(connection: Connection, round_ids: Sequence[int]) -> Sequence[
     return connection.execute(text(query), {"rounds": list(round_ids)}).all()
 
 
+def seen_keys(connection: Connection, round_ids: Sequence[int]) -> set[str]:
+    """The keys of the problems that these rounds attempted in training, right or wrong, or were shown."""
+    query = f"""
+        SELECT p.key FROM chains c JOIN problems p ON p.id = c.problem_id
+        WHERE c.round_id = ANY(:rounds) AND c.split = 'train'
+        UNION
+        SELECT p.key FROM demonstrations d JOIN problems p ON {_SHOWN} WHERE d.round_id = ANY(:rounds)"""
+    return set(connection.scalars(text(query), {"rounds": list(round_ids)}))
+
+
 def taught_demonstrations(connection: Connection, round_id: int) -> Iterator[Row[Any]]:
     """The `id`, `place` and `messages` of each demonstration that was kept, with its source's `sha256`."""
     query = """SELECT d.id, d.place, d.messages, o.sha256

@@ -27,10 +27,10 @@ def checker_version() -> str:
 
 def _plainly(given: str | None, right: str) -> bool | None:
     """The verdict, where it needs no mathematics."""
-    if not given or len(given) > MOST_ANSWER_CHARS:
-        return False
     if given == right:
         return True
+    if not given or len(given) > MOST_ANSWER_CHARS:
+        return False
     if _WHOLE_NUMBER.fullmatch(given) and _WHOLE_NUMBER.fullmatch(right):
         return int(given) == int(right)
     return None

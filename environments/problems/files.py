@@ -1,15 +1,17 @@
 """Reads problems from JSONL, Parquet or a Hugging Face dataset. A bad record is skipped with its reason."""
 
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lineal.environments.text_files import MAX_LINE_CHARS, read_lines
+from lineal.environments.text_files import MAX_LINE_CHARS, DamagedArchive, read_lines
 from lineal.methods.errors import InputError
 from lineal.methods.rcopd.problems import Problem, last_box
 from lineal.recipes.rcopd import ColumnSettings, HubDatasetSettings
@@ -36,9 +38,14 @@ class ProblemSet:
     """The name of each bad record, and what is wrong with it."""
 
 
+def _is_missing(value: object) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and not math.isfinite(value))
+
+
 def _text(record: Mapping[str, Any], chosen: str | None, *usual: str) -> str:
     names = [chosen] if chosen else usual
-    value = next((record[name] for name in names if record.get(name) is not None), "")
+    value = next((record[name] for name in names if not _is_missing(record.get(name))), "")
     if isinstance(value, list) and len(value) == 1:
         [value] = value
     if isinstance(value, float | Decimal):  # A table with one fraction holds 72 as 72.0.
@@ -89,15 +96,18 @@ def _problem(record: object, columns: ColumnSettings, *, solved: bool) -> Proble
     return Problem(statement, solution, answer)
 
 
+def _name(source: str, number: int, record: object) -> str:
+    own_id = record.get("id") if isinstance(record, Mapping) else None
+    place = own_id if isinstance(own_id, str | int) else number
+    return _BAD_CHARACTER.sub("?", f"{source}:{place}")[:300]
+
+
 def _gather(
     source: str, numbered: Iterable[tuple[int, object]], columns: ColumnSettings, *, solved: bool
 ) -> ProblemSet:
     found = ProblemSet()
     for number, record in numbered:
-        own_id = record.get("id") if isinstance(record, Mapping) else None
-        name = _BAD_CHARACTER.sub("?", f"{source}:{own_id if isinstance(own_id, str | int) else number}")[
-            :300
-        ]
+        name = _name(source, number, record)
         try:
             found.records.append(ProblemRecord(name, _problem(record, columns, solved=solved)))
         except ValueError as error:
@@ -135,14 +145,37 @@ def _parquet_rows(path: Path) -> Iterator[tuple[int, object]]:
         raise InputError(f"{path} is a damaged or cut-off Parquet file ({error}). Copy it again.") from None
 
 
-def read_problems(path: Path, columns: ColumnSettings, *, solved: bool) -> ProblemSet:
-    """If `solved`, a record needs a reference solution. A file's content decides its format."""
+def _reader(path: Path) -> Callable[[Path], Iterator[tuple[int, object]]]:
+    """A file's content decides its format."""
     try:
         with path.open("rb") as file:
             is_parquet = file.read(4) == b"PAR1"
     except OSError as error:
         raise InputError(f"Cannot read {path}: {str(error.strerror).lower()}. Check the path.") from None
-    return _gather(path.name, (_parquet_rows if is_parquet else _json_lines)(path), columns, solved=solved)
+    return _parquet_rows if is_parquet else _json_lines
+
+
+def read_problems(path: Path, columns: ColumnSettings, *, solved: bool) -> ProblemSet:
+    """If `solved`, a record needs a reference solution."""
+    return _gather(path.name, _reader(path)(path), columns, solved=solved)
+
+
+def read_statements(path: Path, columns: ColumnSettings) -> list[ProblemRecord]:
+    """The problems of a file, with only their statements. A file of another kind, such as games, has none."""
+    reader = _reader(path)
+    found: list[ProblemRecord] = []
+    try:
+        for number, record in reader(path):
+            if not found and number > MOST_OPENING_FAULTS:
+                break
+            with suppress(ValueError):
+                fields = record if isinstance(record, Mapping) else {}
+                if statement := _text(fields, None, columns.problem or "problem", "problem", "question"):
+                    found.append(ProblemRecord(_name(path.name, number, record), Problem(statement, "", "")))
+    except InputError as error:
+        if found or reader is _parquet_rows or isinstance(error, DamagedArchive):
+            raise
+    return found
 
 
 def dataset_name(dataset: HubDatasetSettings, split: str) -> str:

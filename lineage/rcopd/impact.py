@@ -7,7 +7,7 @@ from sqlalchemy import Connection
 from lineal.db.checkpoints import checkpoints_of_round
 from lineal.db.rcopd.problems import excluded_keys, leaked_problems, taught_chains, taught_demonstrations
 from lineal.db.rounds import Round
-from lineal.lineage.method import LISTED, Leak, Use
+from lineal.lineage.method import LISTED, Leak, Use, given_files
 from lineal.lineage.rcopd.contents import given_problems
 from lineal.methods.policy.agents import Message
 from lineal.methods.rcopd.problems import generated_name
@@ -31,7 +31,8 @@ class DemonstrationFilter:
 def find_uses(connection: Connection, within: Round, wanted: Exclusions) -> Iterator[Use]:
     """Matches problems by their statements, so copies count."""
     keys = excluded_keys(connection, wanted)
-    keys |= {one.problem.key for _, records in given_problems(within, wanted) for one in records}
+    for given in given_files(wanted):
+        keys |= {one.problem.key for _, records in given_problems(within, given) for one in records}
     if within.number:
         table = "chains"
         ids = [chain_id for chain_id, key in taught_chains(connection, [within.id]) if key in keys]

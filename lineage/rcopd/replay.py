@@ -6,8 +6,10 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from lineal.db.metrics import read_measurements
 from lineal.db.rcopd.chains import (
     StoredChain,
+    accuracies,
     chain_pages,
     reading_columns,
     span_columns,
@@ -120,12 +122,27 @@ def _replay_batch(
             _compare_spans(stored, spans[stored.row.id], report)
 
 
+def _compare_accuracies(connection: Connection, stored: Round, report: Replayed) -> None:
+    measured = {name: items for (name, _), items in read_measurements(connection, stored.id).items()}
+    for split, metric in (("validation", "accuracy"), ("test", "test_accuracy")):
+        if metric in measured:
+            found = accuracies(connection, stored.id, split)
+            derived = {item: found.get(item) for item in sorted(found.keys() | measured[metric].keys())}
+            report.compare("measurements", stored.id, measured[metric], derived)
+
+
 def replay_round(
     connection: Connection, stored: Round, recipe: RCOPDRecipe, report: Replayed, only: int | None = None
 ) -> None:
     """Under the round's own recipe, missing evidence is a mismatch."""
     own = recipe == stored.recipe
+    if own and only is None:
+        _compare_accuracies(connection, stored, report)
     weighed = marked_shards(connection, stored.id, "spans")
     for batch in chain_pages(connection, stored.id, only):
         first = batch[0].row
+        if own and first.split == "train" and first.batch in weighed:
+            report.compare(
+                "updates", first.update_id, {"chains": len(batch)}, {"chains": recipe.chains_per_update}
+            )
         _replay_batch(batch, recipe, own, report, only, first.split == "train" and first.batch in weighed)

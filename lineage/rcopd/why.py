@@ -130,7 +130,7 @@ def story_of(connection: Connection, stored: StoredChain) -> ChainStory:
         source_path=origin.path,
         ending=origin.ending,
         meaning=ENDINGS[origin.ending],
-        fell_back=origin.fell_back,
+        fell_back=origin.fell_back and bool(stored.spans),
         checker=stored.row.checker,
         diagnoser=stored.diagnoser,
         student=origin.student,

@@ -124,7 +124,8 @@ def _read(stretch: Stretch, reply: Answered) -> str | None:
     stretch.diagnosis = found
     start = steps[found.first_step - 2].end if found.first_step > 1 else 0
     stretch.fault = (start, steps[found.last_step - 1].end)
-    return "leaked_answer" if last_box(found.repair) is not None and found.last_step < len(steps) else None
+    is_final = found.last_step == len(steps) and stretch.segment.stop == "stop"
+    return "leaked_answer" if last_box(found.repair) is not None and not is_final else None
 
 
 def _gap(kept: str, faulty: str, step_break: str) -> str:

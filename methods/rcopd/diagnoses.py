@@ -17,7 +17,7 @@ _MOST_STARTS = 32
 _UNSTORABLE = re.compile("[\x00\ud800-\udfff]")
 # A model that writes LaTeX in JSON often leaves its backslashes single, and JSON reads \boxed as a backspace.
 _ESCAPE = re.compile(
-    r"""\\(?:(["\\/]|u[0-9a-fA-F]{4}|[bfr](?![a-zA-Z])|t(?!imes|ext|frac|heta|an\b|o\b)|n(?!eq\b))|)"""
+    r"""\\(?:(["\\/]|u[0-9a-fA-F]{4}|[bfrt](?![a-zA-Z])|n(?!(?:eq?|u|eg|ot|otin|abla|mid)\b))|)"""
 )
 
 

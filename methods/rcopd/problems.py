@@ -47,11 +47,11 @@ def generated_name(key: str) -> str:
 
 
 def choose_held_out(
-    keys: Collection[str], most: int, held: Collection[str], trained: Collection[str]
+    keys: Collection[str], most: int, held: Collection[str], seen: Collection[str]
 ) -> set[str]:
-    """The keys of the training problems to hold out: up to `most` and a fifth, and none that was `trained`.
+    """The keys of the training problems to hold out: up to `most` and a fifth, and none that was `seen`.
 
     Those that earlier rounds `held` out come first, so that rounds can be compared.
     """
-    unseen = sorted((key for key in keys if key not in trained), key=lambda key: (key not in held, key))
+    unseen = sorted((key for key in keys if key not in seen), key=lambda key: (key not in held, key))
     return set(unseen[: min(most, len(keys) // 5)])

@@ -63,6 +63,14 @@ def _own_spans(chain: RepairChain, settings: DistillationSettings) -> list[Span]
     return []
 
 
+def lacks_room(chain: RepairChain, settings: DistillationSettings) -> bool:
+    """Whether the context keeps the chain's first attempt, or its end, from being written or taught."""
+    opening = chain.opening
+    hinted = chain.ending in FALLBACKS or settings.name == "opsd"
+    prompt_ids = opening.reference_ids if hinted else opening.prompt_ids
+    return len(prompt_ids) + max(1, len(chain.stretches[0].segment.ids)) > opening.context
+
+
 def _rewarded(group: Sequence[RepairChain]) -> list[list[Span]]:
     rewards = [float(chain.ending == "correct") for chain in group]
     advantages = standardise(rewards, ObjectiveSettings().epsilon)

@@ -3,7 +3,7 @@
 Tensor names end in their dimensions: b for rows, t for tokens, n for tokens in the loss.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,8 @@ class Row:
     advantages: list[float]
     share: float
 
+
+Fits = Callable[[Sequence[Row]], bool]
 
 IDLE = Row([0, 0], [0], [0.0], [0.0], share=0.0)
 """A dummy row for a process that has run out of work, since all must make equally many passes."""
@@ -62,21 +64,24 @@ def rows_with_loss(batch: Sequence[Experience], settings: ObjectiveSettings) -> 
     return rows
 
 
-def divide(rows: Sequence[Row], limit: int, processes: int = 1) -> list[list[list[Row]]]:
-    """Gives each process equally many micro-batches, of rows of similar length within `limit` tokens."""
+def divide(rows: Sequence[Row], limit: int, processes: int = 1, fits: Fits = bool) -> list[list[list[Row]]]:
+    """Gives each process equally many micro-batches, of rows of similar length within `limit` tokens.
+
+    A row joins a micro-batch only if the whole of that still `fits`.
+    """
     ordered = sorted(rows, key=lambda row: -len(row.tokens))
-    plans = [_pack(ordered[rank::processes], limit) for rank in range(processes)]
+    plans = [_pack(ordered[rank::processes], limit, fits) for rank in range(processes)]
     passes = max(len(plan) for plan in plans)
     return [plan + [[IDLE]] * (passes - len(plan)) for plan in plans]
 
 
-def _pack(longest_first: Sequence[Row], limit: int) -> list[list[Row]]:
+def _pack(longest_first: Sequence[Row], limit: int, fits: Fits) -> list[list[Row]]:
     packs: list[list[Row]] = []
     for row in longest_first:
         if packs:
             size = len(packs[-1][0].tokens) * (len(packs[-1]) + 1)
             used = sum(len(other.tokens) for other in packs[-1]) + len(row.tokens)
-            if size <= limit and size - used <= _MOST_PADDING * size:
+            if size <= limit and size - used <= _MOST_PADDING * size and fits([*packs[-1], row]):
                 packs[-1].append(row)
                 continue
         packs.append([row])

@@ -77,6 +77,17 @@ def taught_rows(chain: RepairChain, spans: Sequence[Span]) -> list[TaughtRow]:
     ]
 
 
+def _hinted(rows: Sequence[Row]) -> list[Row]:
+    """What the teacher reads. A process that has run out of work has a dummy row, which stands for itself."""
+    return [one for row in rows for one in (row.hinted if isinstance(row, TaughtRow) else [row])]
+
+
+def _teacher_tokens(rows: Sequence[Row]) -> int:
+    """With padding."""
+    hinted = _hinted(rows)
+    return len(hinted) * max((len(one.tokens) for one in hinted), default=0)
+
+
 class MeasuringScorer(Scorer):
     def forward(
         self,
@@ -114,9 +125,9 @@ class Distiller(BaseLearner):
     def accumulate(self, lesson: Tuition) -> Distilled:
         """Computes and clips the gradient of the whole batch's loss, without taking a step."""
         processes = self.accelerator.num_processes
-        plan = divide(lesson.rows, self.settings.micro_batch_tokens, processes)[
-            self.accelerator.process_index
-        ]
+        limit = self.settings.micro_batch_tokens
+        plans = divide(lesson.rows, limit, processes, lambda rows: _teacher_tokens(rows) <= limit)
+        plan = plans[self.accelerator.process_index]
         sums = []
         with self.replica.learning():
             for number, part in enumerate(plan, 1):
@@ -139,8 +150,7 @@ class Distiller(BaseLearner):
         if self._teacher is None:
             losses_n = -self.replica.wrapped(rows, temperature)
             return torch.nn.functional.pad(losses_n[:, None], (0, 2))
-        # A process that has run out of work has a dummy row, which is its own teacher's.
-        hinted = [one for row in rows for one in (row.hinted if isinstance(row, TaughtRow) else [row])]
+        hinted = _hinted(rows)
         with torch.no_grad():
             teacher_nv = self._teacher(
                 hinted, temperature, lambda logits_nv, _: tempered_logprobs(logits_nv, temperature)

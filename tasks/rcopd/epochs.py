@@ -21,12 +21,13 @@ from lineal.methods.hashing import content_hash
 from lineal.methods.policy.groups import Split
 from lineal.methods.policy.turns import Experience, Turn
 from lineal.methods.rcopd.chains import FALLBACKS
-from lineal.methods.rcopd.spans import token_passes
+from lineal.methods.rcopd.spans import lacks_room, token_passes
 from lineal.models.rcopd.distiller import Distiller, Tuition, taught_rows
 from lineal.recipes.rcopd import RCOPDRecipe
 from lineal.tasks.policy.learner import Course
 from lineal.tasks.policy.updates import note_reset
 from lineal.tasks.policy.versions import warn_and_record
+from lineal.tasks.rcopd.judges import checker_identity
 from lineal.tasks.rcopd.sampling import chain_slots
 from lineal.tasks.rounds import (
     commit,
@@ -103,7 +104,8 @@ def weigh_batch(claim: Claim, number: int) -> int:
 
 def _report_fallbacks(connection: Connection, claim: Claim, figures: dict[str, float]) -> None:
     if figures["errors"]:
-        log.warning("Chains that are left out, since the diagnoser was unreachable: %d.", figures["errors"])
+        message = f"Chains that are left out, since the diagnoser was unreachable: {figures['errors']:.0f}."
+        warn_and_record(connection, claim, "diagnoser_unreachable", message)
     if figures["cut_off_share"] > 0.5:
         log.warning(
             "%.0f%% of first attempts were cut off. Raise rollouts.reply_tokens or rollouts.context_tokens.",
@@ -123,16 +125,39 @@ def _report_fallbacks(connection: Connection, claim: Claim, figures: dict[str, f
         log.info("%s.", told)
 
 
+def _report_lengths(connection: Connection, claim: Claim, recipe: RCOPDRecipe) -> None:
+    """Records the epoch's compute, and warns of attempts that could not be taught as they should be."""
+    spent = 0
+    cramped = 0
+    diagnosed: list[int] = []
+    for batch in training_batches(connection, claim.round_id):
+        for one in batch:
+            spent += token_passes(one.chain, one.spans, recipe.update.passes)
+            cramped += lacks_room(one.chain, recipe.algorithm)
+            if (first := one.chain.stretches[0]).reply:
+                diagnosed.append(len(first.segment.steps))
+    record_metrics(connection, claim.round_id, {"token_passes": spent, "chains_without_room": cramped})
+    if cramped:
+        message = (
+            f"Chains that were taught in part or not at all, since prompt and reply do not fit: {cramped}. "
+            "Raise rollouts.context_tokens."
+        )
+        warn_and_record(connection, claim, "context_full", message)
+    if diagnosed.count(1) > len(diagnosed) / 2:
+        message = (
+            "Most diagnosed attempts were a single step, so a repair replaced all of it. "
+            'Set diagnoser.step_break = "line", or ask for paragraphs in prompts.student.'
+        )
+        warn_and_record(connection, claim, "single_steps", message)
+
+
 def close_batches(claim: Claim) -> str:
     """Says how often the epoch fell back, and returns the hash of what it trained on."""
-    passes = recipe_of(claim, RCOPDRecipe).update.passes
     with reading() as connection:
-        stored = (one for batch in training_batches(connection, claim.round_id) for one in batch)
-        spent = sum(token_passes(one.chain, one.spans, passes) for one in stored)
         dataset_hash = chains_hash(connection, claim.round_id)
     if not done_shards(claim, "report"):
         with commit_shard(claim, "report") as connection:
-            record_metrics(connection, claim.round_id, {"token_passes": spent})
+            _report_lengths(connection, claim, recipe_of(claim, RCOPDRecipe))
             _report_fallbacks(connection, claim, chain_figures(connection, claim.round_id, None))
             if latest_version_id(connection, claim.round_id) is None:
                 message = "This epoch left the weights unchanged, since no chain had a loss."
@@ -149,7 +174,7 @@ def record_accuracy(claim: Claim, split: Split) -> None:
         if not (by_problem := accuracies(connection, claim.round_id, split)):
             return
         limits = (recipe.rollouts.reply_tokens, recipe.rollouts.context_tokens)
-        asking = (recipe.prompts.student, recipe.problems.checker)
+        asking = (recipe.prompts.student, checker_identity(recipe.problems.checker))
         suite = content_hash(
             list(by_problem), recipe.evaluation.model_dump(exclude={"splits"}), limits, asking
         )

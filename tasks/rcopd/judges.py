@@ -65,9 +65,11 @@ class Diagnosing:
         self._round = this
         self._recipe = recipe
         self._problems = problems
-        self._errors_left = recipe.diagnoser.error_budget * len(problems)
+        self._errors_left = 0.0
 
     def __call__(self, needs: Sequence[tuple[int, Diagnose]]) -> Sequence[Answered]:
+        wrong_attempts = sum(need.place == 0 for _, need in needs)
+        self._errors_left += self._recipe.diagnoser.error_budget * wrong_attempts
         asked = [(self._problems[index], need.kept, need.steps) for index, need in needs]
         name = f"The diagnoser {self._recipe.diagnoser.kind}"
         if function := load_diagnoser(self._recipe.diagnoser.kind):

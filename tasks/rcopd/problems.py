@@ -13,9 +13,9 @@ from lineal.db.metrics import record_metrics
 from lineal.db.policy.tasks import write_demonstrations
 from lineal.db.rcopd.problems import (
     excluded_keys,
+    seen_keys,
     split_keys,
     store_source,
-    taught_chains,
     write_round_problems,
 )
 from lineal.db.rounds import Round, branch, record_once
@@ -107,10 +107,13 @@ def _store_sources(
 
 
 def _own_validation(connection: Connection, this: Round, most: int, pool: Sequence[_Given]) -> list[_Given]:
-    earlier = [item.id for item in branch(connection, this.parent_id)]
-    trained = {key for _, key in taught_chains(connection, earlier)}
-    held = split_keys(connection, earlier, "validation")
-    chosen = choose_held_out([one.key for one in pool], most, held, trained)
+    """It is the parent round's set while `most` is unchanged, so that rounds can be compared."""
+    earlier = branch(connection, this.parent_id)
+    keys = [one.key for one in pool]
+    held = split_keys(connection, [item.id for item in earlier[-1:]], "validation")
+    chosen = held.intersection(keys)
+    if not chosen or earlier[-1].stored_recipe["problems"]["held_out"] != most:
+        chosen = choose_held_out(keys, most, held, seen_keys(connection, [item.id for item in earlier]))
     return [one for one in pool if one.key in chosen]
 
 

@@ -10,7 +10,7 @@ from pyarrow import parquet
 
 from lineal.environments.problems.answers import check_boxes
 from lineal.environments.problems.dials import diagnose_exactly, dial_demonstrations, dial_problems
-from lineal.environments.problems.files import read_dataset, read_problems
+from lineal.environments.problems.files import read_dataset, read_problems, read_statements
 from lineal.methods.errors import InputError
 from lineal.methods.rcopd.diagnoses import NO_ERROR, read_diagnosis
 from lineal.methods.rcopd.problems import Problem, last_box
@@ -46,6 +46,7 @@ SAVED = {
     "windows": LINES.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
     "utf-16": LINES.encode("utf-16"),
     "gzip": gzip.compress(LINES.encode()),
+    "pandas": LINES.replace('"}\n', '", "answer": NaN}\n').encode(),
     "parquet": as_parquet(RECORDS),
 }
 
@@ -102,6 +103,21 @@ def test_a_bad_record_is_skipped_with_its_place(tmp_path):
 def test_a_file_without_problems_is_refused(data, cause, tmp_path):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, data)
+
+
+def test_statements_alone_are_enough_to_exclude_but_a_damaged_file_is_refused(tmp_path):
+    path = tmp_path / "list"
+    path.write_text('{"text": "One?"}\n{"question": "Two?"}\n1. e4 e5')
+    assert [one.problem.statement for one in read_statements(path, ColumnSettings(problem="text"))] == [
+        "One?",
+        "Two?",
+    ]
+    path.write_bytes(bytes(range(256)))
+    assert read_statements(path, ColumnSettings()) == []
+    for form in ("gzip", "parquet"):
+        path.write_bytes(SAVED[form][:-9])
+        with pytest.raises(InputError, match=r"cut.off"):
+            read_statements(path, ColumnSettings())
 
 
 def test_answers_are_compared_as_mathematics():

@@ -102,6 +102,18 @@ def test_a_replay_finds_a_changed_row(repaired, change, table):
     assert (table, repaired) in {(one.table, one.row_id) for one in report.differences}
 
 
+@pytest.mark.parametrize(("split", "table"), [("train", "updates"), ("validation", "measurements")])
+def test_a_replay_finds_missing_chains(smoke, split, table):
+    report = Replayed()
+    with database().connect() as connection:  # Nothing is committed.
+        head = branch(connection, get_experiment(connection, NAME).head_id)[-1]
+        gone = f"SELECT id FROM chains WHERE (round_id, split, ending) = ({head.id}, '{split}', 'correct')"
+        connection.execute(text(f"DELETE FROM segments WHERE chain_id IN ({gone})"))
+        connection.execute(text(f"DELETE FROM chains WHERE id IN ({gone})"))
+        replay_round(connection, head, head.recipe, report)
+    assert {one.table for one in report.differences} == {table}
+
+
 def test_why_and_the_page_mark_the_prefix_the_fault_and_the_repair(repaired, lineal, client):
     story = lineal("why", "--chain", repaired, "--json").json
     first = story["segments"][0]
@@ -168,8 +180,9 @@ def test_own_problems_and_a_chat_diagnoser(smoke, lineal, sql, client, tmp_path,
     given = dial_problems("train", 20, 2, 5)
     records = [{"question": one.statement, "solution": one.solution} for one in given]
     (path := tmp_path / "own.jsonl").write_text("\n".join(map(json.dumps, records)))
-    (copy := tmp_path / "copy.jsonl").write_text(
-        "\n".join(json.dumps(one).replace("Keep", "KEEP") for one in records)
+    (copy := tmp_path / "copies").mkdir()
+    (copy / "bare.jsonl").write_text(
+        "\n".join(json.dumps({"problem": one.statement.upper()}) for one in given)
     )
     refused = []
 
@@ -189,6 +202,8 @@ def test_own_problems_and_a_chat_diagnoser(smoke, lineal, sql, client, tmp_path,
         "problems.checker": f"{__name__}:ends_in_the_answer",
         "prompts.diagnoser": "{problem} KEPT{kept}STEPS{steps}",
         "lora.rank": 2,
+        "diagnoser.error_budget": 0.5,
+        "rollouts.top_k": 20,
         "rollouts.updates": 1,
     }
     forked(lineal, "repairs-own", settings)
@@ -210,6 +225,8 @@ def test_own_problems_and_a_chat_diagnoser(smoke, lineal, sql, client, tmp_path,
     held_out = {row["problem"] for row in chains(sql, "repairs-own", "split = 'validation'")}
     assert len(held_out) == 4 and len(held_out | {row["problem"] for row in trained}) == 20
     assert lineal("replay", "repairs-own", "--json").json["mismatches"] == 0
+    assert lineal("impact", "repairs-own", "--leaks", "--json").json["leaks"] == 0
+    assert "divergence" not in lineal("status", "repairs-own", "--json").json["rounds"][-1]["metrics"]
     mended = next(row for row in trained if row["ending"] == "repaired")
     assert "STEPS" in lineal("why", "--chain", mended["chain_id"], "--json").json["segments"][0]["request"]
     page = client.get(f"/chains/{mended['chain_id']}").text

@@ -25,12 +25,23 @@ def blame(first, last=None, repair="r", **more):
 
 
 def chain(texts, replies=(), context=1000, **settings):
-    """A text that ends in "!" is right. Steps are lines, and "#" is a token that ends one."""
+    """A text that ends in "!" is right, and "…" cut off.
+
+    Steps are lines, and "#" is a token that ends one."""
 
     def write(need):
         ids = encode(texts[need.place])
         steps = split_steps(ids, lambda some: decode(some).replace("#", "#\n"), "\n")
-        return Segment(need.kept_ids, 0, ids, (), "stop", steps, None, texts[need.place].endswith("!"))
+        return Segment(
+            need.kept_ids,
+            0,
+            ids,
+            (),
+            "length" if texts[need.place].endswith("…") else "stop",
+            steps,
+            None,
+            texts[need.place].endswith("!"),
+        )
 
     def reply(need):
         found = replies[need.place]

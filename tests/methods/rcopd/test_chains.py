@@ -7,7 +7,7 @@ import pytest
 from lineal.methods.needs import Answered
 from lineal.methods.rcopd.chains import FALLBACKS, UNREACHABLE
 from lineal.methods.rcopd.settings import DistillationSettings
-from lineal.methods.rcopd.spans import Span, token_passes, weigh
+from lineal.methods.rcopd.spans import Span, lacks_room, token_passes, weigh
 from tests.methods.rcopd.scripted import FAULT, PREFIX, REFERENCE, blame, chain, decode, worked_batch
 
 
@@ -84,6 +84,12 @@ def test_no_teacher_reads_past_the_context():
         [Span(0, "reference", 0, 2, 0.5, REFERENCE)]
     ]
     assert weighed([chain([""])]) == [[]]
+    settings = DistillationSettings()
+    assert [lacks_room(chain(["one"], context=room, repairs=0), settings) for room in (5, 6)] == [True, False]
+
+
+def test_the_last_step_of_a_cut_off_attempt_may_not_get_the_answer():
+    assert chain(["one\ntw…"], [blame(2, repair="\\boxed{4}")]).ending == "leaked_answer"
 
 
 def test_opsd_teaches_every_attempt_and_asks_no_diagnoser():

@@ -59,7 +59,7 @@ def test_a_diagnosis_is_found_in_prose(wrapping):
 
 
 def test_latex_survives_whether_or_not_its_backslashes_are_doubled():
-    repair = "\\(2 \\times \\frac{1}{2} \\neq 3\\)\nso \\boxed{1}"
+    repair = "\\(2 \\times \\frac{1}{2} \\neq 3 \\ne \\tau\\)\nso \\boxed{1}"
     doubled = blame(1, repair=repair)
     assert (
         read_diagnosis(doubled, 1).repair == read_diagnosis(doubled.replace("\\\\", "\\"), 1).repair == repair

@@ -134,6 +134,20 @@ def test_the_gradient_is_the_definitions_however_the_batch_is_cut(name, tokens, 
     assert teacher is None or all(parameter.grad is None for parameter in teacher.parameters())
 
 
+def test_the_teachers_passes_keep_to_the_micro_batch_too():
+    teacher = tiny_decoder(1).model
+    sizes = []
+    teacher.register_forward_pre_hook(
+        lambda _, __, given: sizes.append(given["input_ids"].numel()), with_kwargs=True
+    )
+    long = chain(["wrong"], repairs=0)
+    long.opening = long.opening._replace(reference_ids=(3,) * 40)
+    Distiller(tiny_decoder().model, UpdateSettings(micro_batch_tokens=100), teacher).accumulate(
+        tuition([[long]] * 6)
+    )
+    assert sizes == [88] * 3
+
+
 def test_a_batch_without_a_loss_takes_no_step():
     learner = Distiller(tiny_decoder().model, UpdateSettings(**UNCLIPPED), tiny_decoder(1).model)
     first = learner.update(worked())
