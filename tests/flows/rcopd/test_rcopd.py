@@ -7,6 +7,7 @@ import pytest
 from pyarrow import parquet
 from sqlalchemy import text
 
+from lineal.db.deletions import delete_rows
 from lineal.db.rounds import branch, get_experiment
 from lineal.environments.problems.dials import diagnose_exactly, dial_problems
 from lineal.flows import rcopd as flow
@@ -300,3 +301,14 @@ def test_a_recipe_that_cannot_run_says_what_it_lacks(lineal):
         flow.components(load_recipe("rcopd-smoke", {"diagnoser.kind": "chat"}), 1)
     with pytest.raises(InputError, match=r"rollouts\.attempts"):
         load_recipe("rcopd-smoke", {"algorithm.name": "grpo"})
+
+
+def test_deleting_its_experiments_leaves_no_chain_and_no_problem(smoke):
+    with database().connect() as connection:  # It is never committed.
+        gone = set()
+        for one in connection.exec_driver_sql(
+            "SELECT * FROM experiments WHERE method = 'rcopd' ORDER BY id"
+        ).all():
+            gone |= delete_rows(connection, one).counts.keys()
+        assert {"chains", "segments", "problems", "source_problems"} <= gone
+        assert connection.exec_driver_sql("SELECT count(*) FROM problems").scalar() == 0
