@@ -21,6 +21,7 @@ from prefect.context import hydrated_context, serialize_context
 from prefect.events.worker import EventsWorker
 
 from lineal.methods.garbage import collect_less
+from lineal.methods.workers import exit_with_parent
 
 Call = tuple[Any, ...]
 """A shard's arguments."""
@@ -86,14 +87,6 @@ def run_packed(packed: bytes) -> Exception | None:
             return RuntimeError(f"{type(error).__name__}: {error}")
         return error
     return None
-
-
-def exit_with_parent() -> None:
-    """Without this, a worker whose flow was killed would go on with its shard and keep its model loaded."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 def visible_gpus() -> list[str]:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from lineal.methods.errors import InputError, ProcessDied, RunError
 from lineal.methods.garbage import collect_less
+from lineal.methods.workers import exit_with_parent
 from lineal.models.weights import free_device
 
 P = ParamSpec("P")
@@ -159,7 +160,7 @@ def _join_group(rank: int, count: int, threads: int, folder: str) -> None:
 
 def _serve(rank: int, count: int, threads: int, folder: str, pipe: Connection) -> None:
     collect_less()
-    watcher = threading.Thread(target=_exit_with_parent, daemon=True)
+    watcher = threading.Thread(target=exit_with_parent, daemon=True)
     watcher.start()
 
     def answer(message: bytes) -> None:
@@ -187,10 +188,3 @@ def _serve(rank: int, count: int, threads: int, folder: str, pipe: Connection) -
         with suppress(ConnectionError):
             answer(message)
     watcher.join()  # Exiting here would make the other processes fail, and hide the real error.
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

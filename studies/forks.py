@@ -8,9 +8,9 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing import get_context
 
 from lineal.flows.run import run
-from lineal.flows.runners import exit_with_parent
 from lineal.lineage.fork import fork
 from lineal.methods.errors import RunError
+from lineal.methods.workers import exit_with_parent
 from lineal.recipes.loading import load_recipe
 from studies.arms import Arm, by_round, refuse_stale
 
