@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import chess
 
@@ -79,19 +80,24 @@ def wait_until_ready(log: Path, beyond: int = 0) -> None:
             time.sleep(0.005)
 
 
-def measure(pool: EnginePool, searches: list[Search], workers: int, repeats: int) -> dict[str, float]:
+def measure(pool: EnginePool, searches: list[Search], workers: int, repeats: int) -> dict[str, Any]:
     """The two sides take turns, so that a change in the machine's load falls on both."""
     pairs = []
+    python = 0.0
     for _ in range(repeats):
         bare_seconds, expected = bare(searches, workers)
         began = time.perf_counter()
+        python -= time.process_time()
         results = pool.search(searches)
+        python += time.process_time()
         pairs.append((len(searches) / (time.perf_counter() - began), len(searches) / bare_seconds))
         if any(lines and lines != ours for lines, ours in zip(expected, results, strict=True)):
             raise SystemExit("The pool and the bare processes gave different lines.")
     return {
         "pool_per_second": round(statistics.median(ours for ours, _ in pairs), 1),
         "bare_per_second": round(statistics.median(theirs for _, theirs in pairs), 1),
+        "python_microseconds": round(1e6 * python / repeats / len(searches)),
+        "pair_ratios": sorted(round(ours / theirs, 3) for ours, theirs in pairs),
         "ratio": round(statistics.median(ours / theirs for ours, theirs in pairs), 3),
     }
 

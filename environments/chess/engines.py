@@ -25,6 +25,9 @@ PATIENCE = 60.0
 ERROR_BUDGET = 5
 MAX_REPLY_BYTES = 64 << 20
 
+_SHORTEST_SEARCH = 0.0007
+_LONGEST_SLEEP = 0.02
+"""In seconds. An engine that prints much must not fill its pipe meanwhile."""
 _NAME = re.compile(r"^id name (.+?)\s*$", re.MULTILINE)
 _OPTION = re.compile(r"^option name (.+?) type ", re.MULTILINE)
 
@@ -106,9 +109,9 @@ class Engine:
         reply = bytearray(b"\n")
         counted = 0
         while times > 0:
-            if times > 2:
+            if times > 1:
                 # Waking for every line that the engine prints would cost a tenth of a short search.
-                time.sleep(min(times / 2000, 0.005))
+                time.sleep(min((times - 1) * _SHORTEST_SEARCH, _LONGEST_SLEEP))
             left = deadline - time.monotonic()
             if left <= 0 or not self._poll.poll(min(left, 86_400) * 1000):
                 raise EngineFailure(f"it gave no '{until}' within {allowed:.3g} s")

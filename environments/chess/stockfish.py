@@ -148,7 +148,8 @@ def _engine_fen(fen: str, board: chess.Board) -> str:
     """A canonical FEN. The pieces' field is reused, since it was just checked and is slow to write."""
     pieces = board.board_fen() if "~" in fen else fen.split()[0]
     passed = "-" if board.ep_square is None else chess.square_name(board.ep_square)
-    return f"{pieces} {'w' if board.turn else 'b'} {board.castling_xfen()} {passed} {board.halfmove_clock} 1"
+    castling = board.castling_xfen() if board.castling_rights else "-"
+    return f"{pieces} {'w' if board.turn else 'b'} {castling} {passed} {board.halfmove_clock} 1"
 
 
 def _go(engine: Engine, requests: Sequence[_Request], *, by_nodes: bool) -> dict[Search, Lines]:
@@ -174,7 +175,12 @@ class _Report(NamedTuple):
     depth: int
     nodes: int
     bound: bool
-    line: Line
+    found: re.Match[str]
+
+    @property
+    def line(self) -> Line:
+        score = Score(**{self.found["unit"]: int(self.found["value"])})
+        return Line(score, tuple(self.found["moves"].split()))
 
 
 def completed_lines(output: str, lines: int, node_limit: int | None = None) -> Lines | None:
@@ -198,9 +204,7 @@ def _blocks_from_last(output: str) -> Iterator[list[_Report]]:
     block: list[_Report] = []
     for text in reversed(output.splitlines()):
         if found := _REPORT.match(text):
-            score = Score(**{found["unit"]: int(found["value"])})
-            line = Line(score, tuple(found["moves"].split()))
-            block.append(_Report(int(found["depth"]), int(found["nodes"]), "bound" in found["notes"], line))
+            block.append(_Report(int(found["depth"]), int(found["nodes"]), "bound" in found["notes"], found))
             if found["rank"] == "1":
                 yield block[::-1]
                 block = []
