@@ -196,9 +196,7 @@ class EndpointChat:
             result = self._send_with_retries(request, stop, retries=0)
             if isinstance(result, Reply) or not result.may_blame_request:
                 return result
-        fix = (
-            "It takes other requests. If this one is too long, start anew with a lower agent.context_tokens."
-        )
+        fix = "It takes other requests. If this one is too long, start anew with a lower context_tokens."
         return Fault("refused", result.cause, fix)
 
     def _send_with_retries(self, request: ToolRequest, stop: threading.Event, retries: int) -> Reply | Fault:

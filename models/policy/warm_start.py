@@ -74,8 +74,8 @@ def warm_start(
     ]
     if conversations and not examples:
         raise InputError(
-            f"No demonstration has a reply to learn within its first {limit} tokens. Raise "
-            "agent.context_tokens (and decoder.context for a new decoder), or check the replies' weights."
+            f"No demonstration has a reply to learn within its first {limit} tokens. Raise the recipe's "
+            "context_tokens (and decoder.context for a new decoder), or check the replies' weights."
         )
     model = with_adapters(decoder.model, plan.lora, plan.seed)
     settings = plan.training if examples else plan.training.model_copy(update={"steps": 0})

@@ -190,7 +190,7 @@ class VllmServer:
         if longest < self._context:
             raise InputError(
                 f"vLLM takes {longest} tokens, and a trajectory may have {self._context}. "
-                "Raise its --max-model-len, or lower agent.context_tokens."
+                "Raise its --max-model-len, or lower the recipe's context_tokens."
             )
 
     def _replace_weights(self, base: Path, model: str) -> None:
