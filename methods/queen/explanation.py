@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import chess
 
+from lineal.methods.queen.boards import as_position
 from lineal.methods.queen.passages import readable_analysis, readable_line
 from lineal.methods.queen.scores import Score
-from lineal.methods.queen.tokens import MOVE, TOKEN, long_form, read_move
+from lineal.methods.queen.tokens import MOVE, TOKEN, long_form, play_move
 
 FIELDS = ("ANALYSIS", "BEST_MOVE", "CRITICAL_LINE", "PROMISING_MOVES", "EVALUATION")
 CANDIDATES = 3
 
-_HEADING = re.compile(rf"\b({'|'.join(FIELDS)})\**[ \t]*:\**")
+# A pattern is found far sooner if it starts with letters, so each name looks behind itself for its "\b".
+_HEADING = re.compile("(" + "|".join(rf"{name}(?<!\w{name})" for name in FIELDS) + r")\**[ \t]*:\**")
 _MATE = re.compile(r"(mated?) in ([0-9]{1,3})\b", re.IGNORECASE)
 _PAWNS = re.compile(r"[+-]?[0-9]{1,3}(?:\.[0-9]{1,4})?(?![0-9]|\.[0-9])")
 
@@ -39,6 +41,7 @@ class Explanation:
 
     def readable(self, board: chess.Board) -> str:
         """The text in ordinary notation. An illegal move is shown in long form (`Ng1-f3`) and marked."""
+        board = as_position(board)
         return _lay_out(
             readable_analysis(self.analysis, board),
             readable_move(board, self.best_move) if self.best_move else "",
@@ -53,8 +56,9 @@ def _lay_out(*values: str) -> str:
 
 
 def readable_move(board: chess.Board, written: str) -> str:
-    move = read_move(board, written, board.turn)
-    return board.san(move) if move else f"{long_form(written, board.turn)} (illegal)"
+    position = as_position(board)
+    child = play_move(position, written, board.turn)
+    return position.known_san(child.last_move) if child else f"{long_form(written, board.turn)} (illegal)"
 
 
 _LONGEST_WORDED_SCORE = 600
@@ -118,7 +122,7 @@ def _read_worded_score(text: str) -> Score | None:
 
 def parse_evaluation(text: str) -> Score | None:
     text = text.strip().replace("−", "-")
-    if worded := _read_worded_score(text):
+    if not _PAWNS.fullmatch(text) and (worded := _read_worded_score(text)):
         return worded
     if mate := _MATE.match(text):
         moves = int(mate[2])

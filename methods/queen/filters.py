@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import chess
 
 from lineal.methods.needs import Rule
+from lineal.methods.queen.boards import Position, as_position
 from lineal.methods.queen.decisions import Decision, Fork
 from lineal.methods.queen.explanation import Explanation, parse_explanation
 from lineal.methods.queen.facts import check_claims
@@ -15,7 +16,7 @@ from lineal.methods.queen.positions import after, position_key
 from lineal.methods.queen.repair import repaired
 from lineal.methods.queen.settings import RuleSettings
 from lineal.methods.queen.teacher import TemplateSettings
-from lineal.methods.queen.tokens import read_line, read_move
+from lineal.methods.queen.tokens import play_line, play_move, read_line, read_move
 
 RULES_VERSION = 3
 """A round is replayed under the version that it began with. Version 1 takes each move's score from a separate
@@ -82,9 +83,9 @@ class Context:
         return _REASONS[self.version][name].format(side="White" if side else "Black", **values)
 
 
-def _win_rates(board: chess.Board, moves: list[chess.Move], context: Context) -> Rule[list[float]]:
+def _win_rates(board: Position, moves: list[chess.Move], context: Context) -> Rule[list[float]]:
     """The win rate of each move, for the side that plays it."""
-    results = yield from best_lines([after(board, move) for move in moves], context.nodes)
+    results = yield from best_lines([board.after(move.uci()) for move in moves], context.nodes)
     if context.version == 1:
         return [line.score.backed_up().win_rate for line in results]
     (best,) = yield from best_lines([board], context.nodes)
@@ -92,17 +93,18 @@ def _win_rates(board: chess.Board, moves: list[chess.Move], context: Context) ->
 
 
 def first_difference(
-    board: chess.Board, merged: tuple[str, ...], original: tuple[str, ...], context: Context
+    board: Position, merged: tuple[str, ...], original: tuple[str, ...], context: Context
 ) -> Rule[Fork | None]:
     """Where two lines part, or None if one is a prefix of the other. `merged` must be legal."""
     pov = board.turn
-    for ply, (move, theirs) in enumerate(zip(read_line(board, merged, pov), original, strict=False)):
+    for ply, (child, theirs) in enumerate(zip(play_line(board, merged, pov), original, strict=False)):
         if merged[ply] != theirs:
+            move = child.peek()
             if (other := read_move(board, theirs, pov)) is None:
                 return Fork(ply, move.uci(), None)
             rates = yield from _win_rates(board, [move, other], context)
             return Fork(ply, move.uci(), other.uci(), *rates)
-        board = after(board, move)
+        board = child
     return None
 
 
@@ -137,11 +139,12 @@ def line_verdict(
 
 def illegal_part(board: chess.Board, explanation: Explanation) -> str | None:
     """Says which of the move fields holds an illegal move, or returns None if none does."""
-    if read_move(board, explanation.best_move, board.turn) is None:
+    board = as_position(board)
+    if play_move(board, explanation.best_move, board.turn) is None:
         return "its best move is illegal or missing"
-    if (legal := len(read_line(board, explanation.line, board.turn))) < len(explanation.line):
+    if (legal := len(play_line(board, explanation.line, board.turn))) < len(explanation.line):
         return f"move {legal + 1} of its line is illegal"
-    if any(read_move(board, move, board.turn) is None for move in explanation.promising):
+    if any(play_move(board, move, board.turn) is None for move in explanation.promising):
         return "one of its candidates is illegal"
     return None
 
@@ -150,6 +153,7 @@ def check_prose(
     decision: Decision, board: chess.Board, explanation: Explanation, context: Context, reason: str
 ) -> Decision:
     """Checks for false claims and excluded phrases. An explanation that passes is kept, for `reason`."""
+    board = as_position(board)
     facts = context.rules.facts
     if facts == "repair":
         explanation, failed = repaired(board, explanation, context.template, free_prose=context.free_prose)
@@ -157,13 +161,14 @@ def check_prose(
             (decision.merge or decision).text = explanation.text()
             reason += f"; {len(failed)} of its sentences failed the fact check and gave way to the teacher's"
             reason += f" ({failed[0].fault})"
+    text = explanation.text()
     if facts != "off":
-        decision.claims = check_claims(board, explanation.text(), strict=context.version > 2)
+        decision.claims = check_claims(board, text, strict=context.version > 2)
     false = [claim for claim in decision.claims if not claim.holds]
     if false and facts != "record":
         return decision.ends("false_claim", false[0].reason)
-    readable = parse_explanation(explanation.text()).readable(board)
-    forms = f"{explanation.text()}\n{readable}".casefold()
+    readable = parse_explanation(text).readable(board)
+    forms = f"{text}\n{readable}".casefold()
     if phrase := next((phrase for phrase in context.excluded_phrases if phrase.casefold() in forms), None):
         return decision.ends("excluded", f"it contains {phrase!r}")
     decision.readable = readable

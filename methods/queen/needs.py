@@ -1,13 +1,13 @@
 """The evidence that Queen's rules ask for (see `methods.needs`), and how engine searches score a move."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import chess
 
 from lineal.methods.needs import Rule
-from lineal.methods.queen.positions import after, final_score
+from lineal.methods.queen.boards import as_position
+from lineal.methods.queen.positions import final_score
 from lineal.methods.queen.scores import Line, Lines, Score, Search
 
 
@@ -27,7 +27,9 @@ def best_lines(boards: Sequence[chess.Board], nodes: int) -> Rule[list[Line]]:
     """The engine's best line on each board. A finished game needs no search."""
     ends = [final_score(board) for board in boards]
     found: Sequence[Lines] = yield [
-        Search(board.fen(), nodes) for board, end in zip(boards, ends, strict=True) if not end
+        Search(as_position(board).known_fen(), nodes)
+        for board, end in zip(boards, ends, strict=True)
+        if not end
     ]
     searched = iter(found)
     return [Line(end, ()) if end else next(searched)[0] for end in ends]
@@ -51,6 +53,8 @@ def lost(best: Line, move: chess.Move, result: Score) -> float:
 
 def line_losses(board: chess.Board, moves: Sequence[chess.Move], nodes: int) -> Rule[list[float]]:
     """The win rate that each move of a legal line loses for the side that plays it."""
-    boards = list(accumulate(moves, after, initial=board))
+    boards = [as_position(board)]
+    for move in moves:
+        boards.append(boards[-1].after(move.uci()))
     lines = yield from best_lines(boards if moves else [], nodes)
     return [lost(lines[ply], move, lines[ply + 1].score) for ply, move in enumerate(moves)]

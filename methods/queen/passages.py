@@ -10,11 +10,10 @@ from typing import NamedTuple
 
 import chess
 
-from lineal.methods.queen.positions import after
-from lineal.methods.queen.tokens import MOVE, MOVE_PATTERN, long_form, read_line, readable, turn_round
+from lineal.methods.queen.boards import Position, as_position
+from lineal.methods.queen.tokens import MOVE, MOVE_PATTERN, long_form, play_line, readable, turn_round
 
-HEADING = re.compile(rf"\bAfter((?: ?{MOVE_PATTERN})+) ?:")
-_SENTENCE_END = re.compile(r"(?<=\.) ")
+HEADING = re.compile(rf"After(?<!\wAfter)((?: ?{MOVE_PATTERN})+) ?:")
 
 
 class Passage(NamedTuple):
@@ -35,8 +34,8 @@ def parse_passages(analysis: str) -> list[Passage]:
 
 
 def _sentences(body: str) -> tuple[str, ...]:
-    pieces = _SENTENCE_END.split(body.strip())
-    return tuple(piece if piece.endswith(".") else f"{piece}." for piece in pieces if piece.strip("."))
+    pieces = body.strip().removesuffix(".").split(". ")
+    return tuple([f"{piece}." for piece in pieces if piece.strip(".")])
 
 
 def write_passages(passages: Iterable[Passage]) -> str:
@@ -54,23 +53,28 @@ def nested(move: str, child_analysis: str) -> list[Passage]:
     return [Passage((move, *moves), sentences) for moves, sentences in passages]
 
 
-def passage_board(root: chess.Board, passage: Passage) -> chess.Board | None:
+def passage_board(root: chess.Board, passage: Passage) -> Position | None:
     """The passage's position, with its moves as the move stack. None if one of them is illegal."""
-    moves = read_line(root, passage.moves, root.turn)
-    return after(root, *moves) if len(moves) == len(passage.moves) else None
+    first = as_position(root).first()
+    reached = [first, *play_line(first, passage.moves, root.turn)]
+    return reached[-1] if len(reached) > len(passage.moves) else None
 
 
 def readable_line(board: chess.Board, line: tuple[str, ...]) -> list[str]:
     """Each move in ordinary notation, or in long form from the first illegal move on."""
     pov = board.turn
-    position = board.copy(stack=False)
-    shown = [position.san_and_push(move) for move in read_line(board, line, pov)]
+    position = as_position(board)
+    shown = []
+    for child in play_line(position, line, pov):
+        shown.append(position.known_san(child.last_move))
+        position = child
     rest = [long_form(written, pov) for written in line[len(shown) :]]
     return [*shown, f"{rest[0]} (illegal)", *rest[1:]] if rest else shown
 
 
 def readable_analysis(analysis: str, root: chess.Board) -> str:
     """The analysis in ordinary notation, one passage to a line. Each is read on its own board."""
+    root = as_position(root)
     shown = []
     for passage in parse_passages(analysis):
         heading = f"After {' '.join(readable_line(root, passage.moves))}: " if passage.moves else ""

@@ -3,13 +3,16 @@
 import chess
 
 from lineal.methods.errors import InputError
+from lineal.methods.queen.boards import as_position, parse_fen
 from lineal.methods.queen.scores import Score
+
+_MIRRORED_FILES = str.maketrans("abcdefgh", "hgfedcba")
 
 
 def read_fen(fen: str) -> chess.Board:
     """The board of a four- or six-field FEN that a user gave. Raises InputError if it is impossible."""
     try:
-        board = chess.Board(" ".join(fen.split()))
+        board = parse_fen(" ".join(fen.split()))
     except ValueError as error:
         raise InputError(f"Not a FEN: {error}. The starting position is '{chess.STARTING_FEN}'.") from None
     if len(fen.split()) < 2:
@@ -28,18 +31,36 @@ def position_key(board: chess.Board) -> str:
     The model sees a board from the side to move, and the encoder also trains on mirror images. So a held-out
     position stays unseen only if all of these forms are held out with it.
     """
+    placement, _, rights, passant = as_position(board).known_fen().split()[:4]
+    ranks = placement.split("/")
     if board.turn == chess.BLACK:
-        board = board.mirror()
+        ranks = placement.swapcase().split("/")[::-1]
+        rights = "".join(sorted(rights.swapcase()))
+        passant = passant.replace("3", "6")
+    key = f"{'/'.join(ranks)} w {rights} {passant}"
     if board.castling_rights:
-        return board.epd()
-    return min(board.epd(), board.transform(chess.flip_horizontal).epd())
+        return key
+    return min(key, f"{'/'.join(ranks[::-1])[::-1]} w - {passant.translate(_MIRRORED_FILES)}")
+
+
+def _has_legal_move(board: chess.Board) -> bool:
+    """Nearly always some pawn can step forward, and shares no rank or diagonal with its king."""
+    own = board.occupied_co[board.turn]
+    if (king := board.kings & own).bit_count() == 1:
+        square = king.bit_length() - 1
+        lines = chess.BB_DIAG_ATTACKS[square][0] | chess.BB_RANK_ATTACKS[square][0]
+        free = board.pawns & own & ~lines
+        steps = (free << 8 if board.turn else free >> 8) & chess.BB_ALL & ~board.occupied
+        if steps and not board.attackers_mask(not board.turn, square):
+            return True
+    return any(board.generate_legal_moves())
 
 
 def final_score(board: chess.Board) -> Score | None:
     """The score of a finished game, which needs neither model nor engine; None while it goes on."""
-    if not any(board.generate_legal_moves()):
+    if not _has_legal_move(board):
         return Score(mate=0) if board.is_check() else Score(cp=0)
-    if board.is_insufficient_material() or board.halfmove_clock >= 100:
+    if (not board.pawns and board.is_insufficient_material()) or board.halfmove_clock >= 100:
         return Score(cp=0)
     return None
 

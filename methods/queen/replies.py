@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import chess
 
+from lineal.methods.queen.boards import Position, as_position
 from lineal.methods.queen.explanation import CANDIDATES, FIELDS, Explanation, parse_evaluation
 from lineal.methods.queen.notation import WRITTEN_MOVE, Allowed, BadMove, read_sans, tokenised
 from lineal.methods.queen.passages import parse_passages, passage_board
@@ -155,30 +156,35 @@ def child_line(child: chess.Board, explanation: Explanation) -> list[chess.Move]
     return read_line(child, explanation.line or [explanation.best_move or ""], child.turn)
 
 
-def _given_moves(child: chess.Board, explanation: Explanation) -> set[tuple[str, chess.Move]]:
+def _given_moves(child: Position, explanation: Explanation) -> set[tuple[str, chess.Move]]:
     """Every legal move that an explanation names, each with the EPD of the position where it is played."""
-    ends = [after(child, *child_line(child, explanation))]
+    lines = [child_line(child, explanation)]
     given = set()
     for written in (explanation.best_move, *explanation.promising):
         if named := read_move(child, written, child.turn):
-            given.add((child.epd(), named))
+            given.add((_epd(child), named))
     for passage in parse_passages(explanation.analysis):
         if (position := passage_board(child, passage)) is None:
             continue
-        ends.append(position)
+        lines.append(position.move_stack)
         trail = Trail(position)
         text = " ".join(passage.sentences)
         end = -2
         for match in MOVE.finditer(text):
             continues = end >= 0 and not text[end : match.start()].strip()
             if placed := place_move(trail, match[0], child.turn, continues=continues):
-                given.add((placed[0].epd(), placed[1]))
+                given.add((_epd(placed[0]), placed[1]))
             end = match.end()
-    for position in ends:
-        while position.move_stack:
-            move = position.pop()
-            given.add((position.epd(), move))
+    for line in lines:
+        position = child
+        for move in line:
+            given.add((_epd(position), move))
+            position = position.after(move.uci())
     return given
+
+
+def _epd(board: chess.Board) -> str:
+    return as_position(board).known_fen().rsplit(" ", 2)[0]
 
 
 def read_merge(
@@ -189,10 +195,10 @@ def read_merge(
     Each child's explanation is given from that child's own side to move. If the best child has an evaluation,
     the result takes that one, backed up to the root, whatever the reply says.
     """
-    given = {(board.epd(), move) for move in children}
+    given = {(_epd(board), move) for move in children}
     for move, explanation in children.items():
-        given |= _given_moves(after(board, move), explanation)
-    merged = read_reply(board, reply, lambda position, move: (position.epd(), move) in given)
+        given |= _given_moves(Position(after(board, move)), explanation)
+    merged = read_reply(board, reply, lambda position, move: (_epd(position), move) in given)
     if isinstance(merged, Rejection):
         return merged
     if merged.best_move != write_move(board, best, board.turn):

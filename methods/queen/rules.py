@@ -14,6 +14,7 @@ from dataclasses import replace
 import chess
 
 from lineal.methods.needs import Ask, Rule
+from lineal.methods.queen.boards import Position, parse_fen
 from lineal.methods.queen.decisions import Child, Decision, Merge
 from lineal.methods.queen.explanation import CANDIDATES, Explanation, parse_explanation
 from lineal.methods.queen.filters import (
@@ -27,7 +28,7 @@ from lineal.methods.queen.filters import (
 from lineal.methods.queen.merge_schema import merge_schema, read_constrained_merge
 from lineal.methods.queen.merger import template_merger
 from lineal.methods.queen.needs import Text, best_lines, line_losses, lost, move_score
-from lineal.methods.queen.positions import after, final_score, position_key
+from lineal.methods.queen.positions import final_score, position_key
 from lineal.methods.queen.prompts import merger_messages
 from lineal.methods.queen.replies import Rejection, read_merge
 from lineal.methods.queen.scores import Line, Search
@@ -51,12 +52,12 @@ def mine(fen: str, context: Context) -> Rule[list[Decision]]:
 
 def decide(fen: str, depth: int, text: str, context: Context) -> Rule[Decision]:
     """Decides what becomes of a root that the model has explained with `text`, after `depth` recursions."""
-    board = chess.Board(fen)
+    board = Position(parse_fen(fen))
     own = parse_explanation(text)
     (best,) = yield from best_lines([board], context.nodes)
     decision = Decision(fen, depth, text, best.score, best.moves[0])
     decision.children = yield from _candidates(board, own, best, context)
-    explained = yield from _explain(decision.children, context)
+    explained = yield from _explain(board, decision.children, context)
     ranking = sorted(range(len(explained)), key=lambda place: _rank(decision.children[place]))
     trigger = _find_trigger(decision, ranking[0], context)
     if trigger and _recurses(decision, trigger, context):
@@ -74,29 +75,30 @@ def decide(fen: str, depth: int, text: str, context: Context) -> Rule[Decision]:
     return decision
 
 
-def _children(board: chess.Board, moves: list[chess.Move], best: Line, context: Context) -> Rule[list[Child]]:
-    boards = [after(board, move) for move in moves]
+def _children(board: Position, moves: list[chess.Move], best: Line, context: Context) -> Rule[list[Child]]:
+    boards = [board.after(move.uci()) for move in moves]
     lines = yield from best_lines(boards, context.nodes)
     children = []
     for move, child, line in zip(moves, boards, lines, strict=True):
         score = line.score if context.version == 1 else move_score(best, move, line.score).passed_on()
         loss = lost(best, move, line.score)
-        children.append(Child(move.uci(), board.san(move), "model", child.fen(), score, loss))
+        uci = child.last_move
+        children.append(Child(uci, board.known_san(uci), "model", child.known_fen(), score, loss))
     return children
 
 
-def _candidates(board: chess.Board, own: Explanation, best: Line, context: Context) -> Rule[list[Child]]:
+def _candidates(board: Position, own: Explanation, best: Line, context: Context) -> Rule[list[Child]]:
     """The model's legal candidates, with the engine's move if all are bad, and filled up from the engine."""
-    wanted = min(CANDIDATES, board.legal_moves.count())
     named = (read_move(board, written, board.turn) for written in own.promising[:CANDIDATES])
     children = yield from _children(board, [*dict.fromkeys(filter(None, named))], best, context)
+    wanted = CANDIDATES if len(children) == CANDIDATES else min(CANDIDATES, board.legal_moves.count())
     if all(child.loss >= context.rules.inject_at for child in children):
         if len(children) == wanted:  # Otherwise an illegal or missing candidate has left room.
             children.remove(max(reversed(children), key=lambda child: child.loss))
         (injected,) = yield from _children(board, [chess.Move.from_uci(best.moves[0])], best, context)
         children.append(replace(injected, origin="injected"))
     if context.rules.fill and len(children) < wanted:
-        (lines,) = yield [Search(board.fen(), context.nodes, CANDIDATES)]
+        (lines,) = yield [Search(board.known_fen(), context.nodes, CANDIDATES)]
         taken = {child.move for child in children}
         moves = [chess.Move.from_uci(line.moves[0]) for line in lines if line.moves[0] not in taken]
         filled = yield from _children(board, moves[: wanted - len(children)], best, context)
@@ -104,9 +106,9 @@ def _candidates(board: chess.Board, own: Explanation, best: Line, context: Conte
     return children
 
 
-def _explain(children: list[Child], context: Context) -> Rule[list[Explanation]]:
+def _explain(root: Position, children: list[Child], context: Context) -> Rule[list[Explanation]]:
     """Has the model explain each child, and scores the move that it recommends there."""
-    boards = [chess.Board(child.fen) for child in children]
+    boards = [root.after(child.move) for child in children]
     ends = [final_score(board) for board in boards]
     texts = iter((yield [Text(child.fen) for child, end in zip(children, ends, strict=True) if not end]))
     explained = []
@@ -135,7 +137,7 @@ def _evaluation_error(child: Child) -> float:
 def _describe_bad_reply(child: Child, context: Context) -> str:
     if child.reply is None:
         return f"the best move after {child.san} is illegal or missing"
-    board = chess.Board(child.fen)
+    board = parse_fen(child.fen)
     reply = board.san(chess.Move.from_uci(child.reply))
     return context.reason("losing_reply", board.turn, move=child.san, reply=reply, loss=child.reply_loss)
 
@@ -157,7 +159,7 @@ def _find_trigger(decision: Decision, chosen: int, context: Context) -> _Trigger
     if "wrong_choice" in rules.recurse_on and gap >= rules.choice_margin and suspects:
         blamed = max(suspects, key=lambda place: _evaluation_error(children[place]))
         moves = {"move": children[chosen].san, "other": children[soundest].san}
-        return blamed, context.reason("wrong_choice", chess.Board(decision.fen).turn, gap=gap, **moves)
+        return blamed, context.reason("wrong_choice", parse_fen(decision.fen).turn, gap=gap, **moves)
     if "wrong_value" in rules.recurse_on and chosen in playing and (value := children[chosen].evaluation):
         off = abs(value.backed_up().win_rate - decision.score.win_rate)
         if off >= rules.value_margin:
@@ -172,18 +174,17 @@ def _recurses(decision: Decision, trigger: _Trigger, context: Context) -> bool:
         if context.rules.at_limit == "merge":
             return False
         decision.ends("depth_limit", reason)
-    elif position_key(chess.Board(decision.children[place].fen)) in context.held_out:
+    elif position_key(parse_fen(decision.children[place].fen)) in context.held_out:
         decision.ends("held_out", reason)
     else:
         decision.ends("recursed", reason).recurse_into = place
     return True
 
 
-def _with_trimmed_line(child: Child, explanation: Explanation, context: Context) -> Rule[Explanation]:
+def _with_trimmed_line(board: Position, explanation: Explanation, context: Context) -> Rule[Explanation]:
     line = explanation.line or ((explanation.best_move,) if explanation.best_move else ())
     line = line[: context.rules.line_plies - 1]
     if context.rules.child_lines == "cut":
-        board = chess.Board(child.fen)
         losses = yield from line_losses(board, read_line(board, line, board.turn), context.nodes)
         mistakes = (ply for ply, loss in enumerate(losses) if loss >= context.rules.mistake)
         line = line[: next(mistakes, len(losses))]
@@ -191,7 +192,7 @@ def _with_trimmed_line(child: Child, explanation: Explanation, context: Context)
 
 
 def _merge(
-    board: chess.Board, decision: Decision, ranking: list[int], explained: list[Explanation], context: Context
+    board: Position, decision: Decision, ranking: list[int], explained: list[Explanation], context: Context
 ) -> Rule[Explanation | Decision]:
     children = {}
     for place in ranking:
@@ -199,7 +200,7 @@ def _merge(
         explanation = explained[place]
         # The template merger reads only the best child's line, so the others need no searches.
         if place == ranking[0] or context.merger is not template_merger:
-            explanation = yield from _with_trimmed_line(child, explanation, context)
+            explanation = yield from _with_trimmed_line(board.after(child.move), explanation, context)
         children[chess.Move.from_uci(child.move)] = explanation
     best = next(iter(children))
     if children[best].evaluation is None:
@@ -207,7 +208,7 @@ def _merge(
         return decision.ends("no_evaluation", f"no {'sound ' * vetoed}child has a readable evaluation")
     decision.merge = Merge(ranking[0], None)
     if context.merger is not None:
-        return _follow_choice(board, decision, context.merger(board, children, context.rules))
+        return _follow_choice(board, decision, context.merger(board.copy(), children, context.rules))
     messages = merger_messages(board, children, best)
     schema = merge_schema(board, children, best, context.rules) if context.constrained else None
     (reply,) = yield [Ask(tuple((message["role"], message["content"]) for message in messages), schema)]
@@ -233,7 +234,7 @@ def _follow_choice(board: chess.Board, decision: Decision, merged: Explanation) 
 
 
 def _filter(
-    board: chess.Board, decision: Decision, merged: Explanation, own: Explanation, context: Context
+    board: Position, decision: Decision, merged: Explanation, own: Explanation, context: Context
 ) -> Rule[Decision]:
     rules = context.rules
     merge = decision.merge

@@ -6,10 +6,13 @@ as piece, from, captured piece if any, to, promotion piece if any. Castling is t
 side is named by its king, as "the <PIECE_MK> side". `readable` converts tokens to ordinary notation.
 """
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import chess
+
+from lineal.methods.queen.boards import Position, as_position
 
 SQUARE_TOKENS = tuple(f"<SQUARE_{number}>" for number in range(1, 65))
 PIECE_TOKENS = tuple(f"<PIECE_{side}{letter}>" for side in "MO" for letter in "PNBRQK")
@@ -27,7 +30,8 @@ MOVE_PATTERN = (
 TOKEN = re.compile(f"{SQUARE_PATTERN}|{PIECE_PATTERN}|{EMPTY}")
 MOVE = re.compile(MOVE_PATTERN)
 SIDE_PATTERN = r"\b[Tt]he <PIECE_[MO]K> side\b"
-_SHOWN = re.compile(f"(?P<side>{SIDE_PATTERN})|{MOVE_PATTERN}|{TOKEN.pattern}")
+_SHOWN = re.compile(f"(?=[<Tt])({MOVE_PATTERN}|{TOKEN.pattern}|{SIDE_PATTERN})")
+_AT_TOKENS = re.compile(f"({TOKEN.pattern})")
 
 _SQUARE_INDEX = {token: index for index, token in enumerate(SQUARE_TOKENS)}
 _PIECE_INDEX = {token: index for index, token in enumerate(PIECE_TOKENS)}
@@ -94,27 +98,50 @@ def _named_move(written: str, pov: chess.Color) -> chess.Move:
     return chess.Move(origin, target, promotion)
 
 
-def read_move(board: chess.Board, written: str | None, pov: chess.Color) -> chess.Move | None:
-    """The move that `written` names, or None unless it is legal and every piece in it is the right one."""
-    if written is None or not MOVE.fullmatch(written):
+@functools.lru_cache(maxsize=4096)
+def _meaning(written: str, pov: chess.Color) -> tuple[str, object] | None:
+    """A written move in UCI notation, with the `Position.mover` that it names. None if no board allows it."""
+    if not MOVE.fullmatch(written):
         return None
     move = _named_move(written, pov)
-    if board.color_at(move.to_square) == board.turn:  # python-chess would accept king onto rook as castling.
+    tokens = TOKEN.findall(written)
+    piece = read_piece(tokens[0], pov)
+    taken = read_piece(tokens[2], pov) if tokens[2] in _PIECE_INDEX else None
+    if move.from_square == move.to_square or (taken and taken.color == piece.color):
         return None
-    return move if board.is_legal(move) and write_move(board, move, pov) == written else None
+    if move.promotion and read_piece(tokens[-1], pov).color != piece.color:
+        return None
+    return move.uci(), (piece.color, piece.piece_type, taken and taken.piece_type)
+
+
+def play_move(position: Position, written: str | None, pov: chess.Color) -> Position | None:
+    """The position after a written move, or None unless it is legal and names the right pieces."""
+    if written is None or (meaning := _meaning(written, pov)) is None:
+        return None
+    child = position.play(meaning[0])
+    return child if child is not None and child.mover == meaning[1] else None
+
+
+def play_line(position: Position, written: Sequence[str], pov: chess.Color) -> list[Position]:
+    """The position after each move of a written line, up to its first illegal one."""
+    reached = []
+    for item in written:
+        if (child := play_move(position, item, pov)) is None:
+            break
+        reached.append(child)
+        position = child
+    return reached
+
+
+def read_move(board: chess.Board, written: str | None, pov: chess.Color) -> chess.Move | None:
+    """The move that `written` names, if `play_move` can play it."""
+    child = play_move(as_position(board), written, pov)
+    return None if child is None else child.peek()
 
 
 def read_line(board: chess.Board, written: Sequence[str], pov: chess.Color) -> list[chess.Move]:
     """The moves of a written line, up to its first illegal one."""
-    board = board.copy(stack=False)
-    moves = []
-    for item in written:
-        move = read_move(board, item, pov)
-        if move is None:
-            break
-        moves.append(move)
-        board.push(move)
-    return moves
+    return [child.peek() for child in play_line(as_position(board), written, pov)]
 
 
 def turn_round(text: str) -> str:
@@ -123,8 +150,11 @@ def turn_round(text: str) -> str:
     Only tokens change, so prose must name sides, files and ranks through tokens, never as "my" or "rank 2".
     The exception is "the player" and "the opponent", which the authors' released models call the two sides.
     """
-    text = _ROLE.sub(lambda match: _OTHER_ROLE[match[0]], text)
-    return TOKEN.sub(lambda match: _TURNED[match[0]], text)
+    if "player" in text or "opponent" in text or "PLAYER" in text or "OPPONENT" in text:
+        text = _ROLE.sub(lambda match: _OTHER_ROLE[match[0]], text)
+    parts = _AT_TOKENS.split(text)
+    parts[1::2] = map(_TURNED.__getitem__, parts[1::2])
+    return "".join(parts)
 
 
 def long_form(written: str, pov: chess.Color) -> str:
@@ -150,12 +180,14 @@ class Trail:
     Showing, parsing and fact-checking prose all use it, so they agree. Each board keeps its move stack.
     """
 
-    def __init__(self, board: chess.Board) -> None:
-        self.start = board
-        self.latest: chess.Board | None = board
-        self._reached: list[chess.Board] = []
+    def __init__(self, board: chess.Board, *, opens_line: bool = False) -> None:
+        """With `opens_line`, the moves that led to `board` do not count towards the longest line."""
+        self.start = as_position(board)
+        self.latest: Position | None = self.start
+        self._reached: list[Position] = []
+        self._last_ply = _MAX_PLIES + (self.start.plies if opens_line else 0)
 
-    def boards(self, *, continues: bool) -> Iterator[chess.Board]:
+    def boards(self, *, continues: bool) -> Iterator[Position]:
         """The boards to try the next move on, the most likely first.
 
         A move that directly follows another `continues` its line. Any other is played in the passage's own
@@ -164,22 +196,32 @@ class Trail:
         if continues:
             yield from [self.latest] if self.latest else []
             return
-        recent = self._reached[: -_RECENT_POSITIONS - 1 : -1]
         yield self.start
+        recent = self._reached[: -_RECENT_POSITIONS - 1 : -1]
         yield from recent
         for board in [*recent, self.start]:
             if not board.is_check():
-                yield _extended(board, chess.Move.null())
+                yield board.after("0000")
 
     def play(self, board: chess.Board, move: chess.Move) -> None:
-        self.latest = _extended(board, move) if len(board.move_stack) < _MAX_PLIES else None
+        """`board` is one of `boards`."""
+        position = as_position(board)
+        self.latest = position.after(move.uci()) if position.plies < self._last_ply else None
         self._reached += [self.latest] if self.latest else []
 
 
-def _extended(board: chess.Board, move: chess.Move) -> chess.Board:
-    board = board.copy()
-    board.push(move)
-    return board
+def _words(pov: chess.Color) -> dict[str, str]:
+    words = {token: chess.square_name(read_square(token, pov)) for token in SQUARE_TOKENS}
+    for token in PIECE_TOKENS:
+        piece = read_piece(token, pov)
+        words[token] = f"{chess.COLOR_NAMES[piece.color]} {chess.piece_name(piece.piece_type)}"
+    for colour in chess.COLORS:
+        name = side_name(colour, pov)
+        words[name] = words[f"T{name[1:]}"] = chess.COLOR_NAMES[colour].capitalize()
+    return words | {EMPTY: "nothing"}
+
+
+_WORDS = {pov: _words(pov) for pov in chess.COLORS}
 
 
 def readable(text: str, board: chess.Board, pov: chess.Color | None = None) -> str:
@@ -188,32 +230,28 @@ def readable(text: str, board: chess.Board, pov: chess.Color | None = None) -> s
     `Trail` finds the board on which each move is played. A move that fits none is shown in long form.
     """
     side = board.turn if pov is None else pov
-    trail = Trail(board.copy(stack=False))
-    end = -1
-
-    def word(match: re.Match[str]) -> str:
-        nonlocal end
-        token = match[0]
-        if match["side"]:
-            return chess.COLOR_NAMES[read_piece(token.split()[1], side).color].capitalize()
-        if token == EMPTY:
-            return "nothing"
-        if token in _SQUARE_INDEX:
-            return chess.square_name(read_square(token, side))
-        if token in _PIECE_INDEX:
-            piece = read_piece(token, side)
-            return f"{chess.COLOR_NAMES[piece.color]} {chess.piece_name(piece.piece_type)}"
-        continues = end >= 0 and not text[end : match.start()].strip()
-        end = match.end()
-        placed = place_move(trail, token, side, continues=continues)
-        return placed[0].san(placed[1]) if placed else long_form(token, side)
-
-    return _SHOWN.sub(lambda match: (" " if text.endswith(">", 0, match.start()) else "") + word(match), text)
+    words = _WORDS[side]
+    trail = None
+    last_move = -1
+    earlier = ""
+    parts = _SHOWN.split(text)
+    for place in range(1, len(parts), 2):
+        token = parts[place]
+        gap = parts[place - 1]
+        if (word := words.get(token)) is None:
+            continues = trail is not None and last_move == place - 2 and not gap.strip()
+            trail = trail or Trail(board, opens_line=True)
+            placed = place_move(trail, token, side, continues=continues)
+            word = placed[0].known_san(placed[1].uci()) if placed else long_form(token, side)
+            last_move = place
+        parts[place] = f" {word}" if (gap or earlier).endswith(">") else word
+        earlier = token
+    return "".join(parts)
 
 
 def place_move(
     trail: Trail, written: str, pov: chess.Color, *, continues: bool
-) -> tuple[chess.Board, chess.Move] | None:
+) -> tuple[Position, chess.Move] | None:
     """Plays a move on the trail's first board where it is legal. Returns that board and the move."""
     for board in trail.boards(continues=continues):
         if move := read_move(board, written, pov):

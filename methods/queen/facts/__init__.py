@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import chess
 
+from lineal.methods.queen.boards import Position, as_position
 from lineal.methods.queen.explanation import parse_explanation
 from lineal.methods.queen.facts.loose import Claim, LooseReader, claim_on
 from lineal.methods.queen.facts.phrases import PHRASES
@@ -78,6 +79,7 @@ def check_claims(board: chess.Board, text: str, *, strict: bool = True) -> list[
 
     Without `strict`, only the loose reader is used, as under versions 1 and 2 of the rules.
     """
+    board = as_position(board)
     claims = []
     for passage in _passages(text):
         position = passage_board(board, passage)
@@ -91,6 +93,7 @@ def check_claims(board: chess.Board, text: str, *, strict: bool = True) -> list[
 
 def check_sentences(board: chess.Board, text: str) -> list[Sentence]:
     """Checks each sentence of an analysis or a whole explanation, in tokens. It accepts any text."""
+    board = as_position(board)
     sentences: list[Sentence] = []
     for passage in _passages(text):
         if (position := passage_board(board, passage)) is None:
@@ -119,9 +122,19 @@ def _heading_claim(root: chess.Board, passage: Passage, position: chess.Board | 
     return claim_on("move", heading, position or root, position is not None, f"{shown} is legal")
 
 
-def _read(position: chess.Board, pov: chess.Color, passage: Passage, *, strict: bool) -> Iterator[Sentence]:
-    reader = LooseReader(position, pov)
+def _read(position: Position, pov: chess.Color, passage: Passage, *, strict: bool) -> Iterator[Sentence]:
+    reader = None
+    unread: list[str] = []
     for text in passage.sentences:
-        whole = read_whole(position, pov, text) if strict and not reader.moved_on else None
-        found = tuple(reader.claims(text))  # It reads every sentence, since later ones may refer to this.
-        yield Sentence(passage.moves, text, whole or found, whole=whole is not None)
+        moved_on = reader is not None and reader.moved_on
+        if strict and not moved_on and (whole := read_whole(position, pov, text)):
+            unread.append(text)
+            yield Sentence(passage.moves, text, whole, whole=True)
+            continue
+        # The loose reader must know the earlier sentences, since this one may refer to them. None that was
+        # read whole can have moved it on: no wording has "after", "following" or "once".
+        reader = reader or LooseReader(position, pov)
+        for earlier in unread:
+            reader.take_in(earlier)
+        unread.clear()
+        yield Sentence(passage.moves, text, tuple(reader.claims(text)), whole=False)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import chess
 
+from lineal.methods.queen.boards import Position
 from lineal.methods.queen.facts.mentions import Mention, find_mentions
 from lineal.methods.queen.facts.phrases import ADJECTIVES, PHRASES, Phrase, Test
 from lineal.methods.queen.facts.tactics import Scene
@@ -52,7 +53,7 @@ class Claim(NamedTuple):
 
 
 def claim_on(kind: str, sentence: str, board: chess.Board, holds: bool, said: str) -> Claim:
-    moves = tuple(move.uci() for move in board.move_stack)
+    moves = board.line() if isinstance(board, Position) else tuple(move.uci() for move in board.move_stack)
     return Claim(kind, sentence, moves, holds, f"{'True' if holds else 'False'}: {said}")
 
 
@@ -84,6 +85,13 @@ class LooseReader:
         for match, phrase in sorted(found, key=lambda pair: pair[0].start()):
             if not self._in_phrase(match.start()):
                 yield from self._phrase_claims(match, phrase)
+        self._remember(whole)
+
+    def take_in(self, sentence: str) -> None:
+        """Notes what later sentences may refer to, and tests no claim."""
+        self._remember(find_mentions(sentence[:MAX_SENTENCE], self.trail, self.pov, self.mentions))
+
+    def _remember(self, whole: str) -> None:
         self.last_move = self._mentioned(whole, "M")[-1:]
         if anchors := _ANCHOR.findall(whole):
             self.default_boards = [self.trail.start, *self.mentions[int(anchors[-1])].boards[-1:]]

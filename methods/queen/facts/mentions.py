@@ -61,16 +61,24 @@ class Mention:
 
     def each(self) -> list["Mention"]:
         """Splits a plural, such as "the pawns on c2 and c3", into one mention for each square."""
-        return [replace(self, squares=(square,)) for square in self.squares] or [self]
+        return [replace(self, squares=(square,)) for square in self.squares] if self.squares[1:] else [self]
 
     def on(self, board: chess.Board) -> chess.SquareSet:
         """The squares of `board` that this mention can refer to."""
+        return chess.SquareSet(self.mask(board))
+
+    def mask(self, board: chess.Board) -> chess.Bitboard:
+        """The same as a bitboard, which is quicker to use."""
+        named = 0
+        for square in self.squares:
+            named |= 1 << square
         if self.sort == "Q":
-            return chess.SquareSet(self.squares)
+            return named
         found = board.occupied if self.colour is None else board.occupied_co[self.colour]
         if self.kind is not None:
-            found &= board.pieces_mask(self.kind, chess.WHITE) | board.pieces_mask(self.kind, chess.BLACK)
-        return chess.SquareSet(found) & (self.squares or chess.BB_ALL)
+            kinds = (board.pawns, board.knights, board.bishops, board.rooks, board.queens, board.kings)
+            found &= kinds[self.kind - 1]
+        return found & named if named else found
 
 
 def find_mentions(sentence: str, trail: Trail, pov: chess.Color, known: list[Mention]) -> str:
@@ -119,6 +127,6 @@ def _line(written: list[str], trail: Trail, pov: chess.Color) -> Mention:
         placed = place_move(trail, item, pov, continues=bool(boards))
         if placed is None or trail.latest is None:
             return Mention("M", " ".join([*shown, long_form(item, pov)]))
-        shown.append(placed[0].san(placed[1]))
+        shown.append(placed[0].known_san(placed[1].uci()))
         boards += [trail.latest] if boards else [placed[0], trail.latest]
     return Mention("M", " ".join(shown), boards[-2].turn, boards=tuple(boards))

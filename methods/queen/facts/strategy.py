@@ -8,6 +8,7 @@ from lineal.methods.queen.facts.tactics import WORTH, Scene
 
 NUMBERS = {"a": 1, "one": 1, "two": 2, "three": 3, "four": 4, "five": 5}
 NUMBER = rf"(?:[0-9]{{1,3}}|{'|'.join(NUMBERS)})"
+_NEAR_FILES = [sum(chess.BB_FILES[max(0, file - 1) : file + 2]) for file in range(8)]
 
 
 def _number(words: str) -> int | None:
@@ -22,11 +23,13 @@ def _file_rank(square: chess.Square, colour: chess.Color) -> tuple[int, int]:
 
 
 def _pawn_offsets(board: chess.Board, square: chess.Square, *, own: bool) -> list[tuple[int, int]]:
-    """For each other pawn of this piece's side, or of the enemy's: its files aside and its ranks ahead."""
+    """For each other pawn of this piece's side, or of the enemy's, within one file: the files that it is
+    aside, and the ranks that it is ahead."""
     colour = board.color_at(square) == chess.WHITE
-    file, rank = _file_rank(square, colour)
-    others = (_file_rank(pawn, colour) for pawn in board.pieces(chess.PAWN, colour == own) if pawn != square)
-    return [(abs(other_file - file), other_rank - rank) for other_file, other_rank in others]
+    rank, file = divmod(square, 8)
+    forwards = 1 if colour == chess.WHITE else -1
+    near = board.pawns & board.occupied_co[colour == own] & _NEAR_FILES[file] & ~chess.BB_SQUARES[square]
+    return [(abs(pawn % 8 - file), (pawn // 8 - rank) * forwards) for pawn in chess.scan_forward(near)]
 
 
 def _is_passed(board: chess.Board, square: chess.Square) -> bool:
@@ -102,7 +105,7 @@ def unsheltered(scene: Scene) -> bool:
 
 
 def _minor_and_major_pieces(scene: Scene, colour: chess.Color) -> chess.SquareSet:
-    return scene.pieces(colour) - scene.board.pawns - scene.board.kings
+    return chess.SquareSet(scene.board.occupied_co[colour] & ~scene.board.pawns & ~scene.board.kings)
 
 
 def aims_at_king(scene: Scene) -> bool:
@@ -115,7 +118,8 @@ def aims_at_king(scene: Scene) -> bool:
 
 
 def _scope(board: chess.Board, square: chess.Square) -> int:
-    return sum(board.color_at(target) != board.color_at(square) for target in board.attacks(square))
+    own = board.occupied_co[board.color_at(square) == chess.WHITE]
+    return (board.attacks_mask(square) & ~own).bit_count()
 
 
 def more_mobile(scene: Scene) -> bool:
@@ -127,8 +131,12 @@ def more_mobile(scene: Scene) -> bool:
 
 def more_space(scene: Scene) -> bool:
     def space(colour: chess.Color) -> int:
-        reached = {target for square in scene.pieces(colour) for target in scene.board.attacks(square)}
-        return sum(_file_rank(target, colour)[1] >= 4 for target in reached)
+        reached = 0
+        for square in scene.pieces(colour):
+            reached |= scene.board.attacks_mask(square)
+        return (
+            reached & sum(chess.BB_RANKS[4:] if colour == chess.WHITE else chess.BB_RANKS[:4])
+        ).bit_count()
 
     return space(scene.colour) > space(not scene.colour)
 
@@ -152,13 +160,16 @@ def leaves_centre(scene: Scene) -> bool | None:
 
 
 def bishop_pair(scene: Scene) -> bool:
-    bishops = scene.board.pieces(chess.BISHOP, scene.colour)
+    bishops = scene.board.pieces_mask(chess.BISHOP, scene.colour)
     return bool(bishops & chess.BB_LIGHT_SQUARES and bishops & chess.BB_DARK_SQUARES)
 
 
 def _lead(scene: Scene) -> int:
-    pieces = scene.board.piece_map().values()
-    return sum(WORTH[piece.piece_type] * (1 if piece.color == scene.colour else -1) for piece in pieces)
+    board = scene.board
+    own = board.occupied_co[scene.colour]
+    kinds = (board.pawns, board.knights, board.bishops, board.rooks, board.queens, board.kings)
+    pairs = zip(WORTH.values(), kinds, strict=True)
+    return sum([worth * ((kind & own).bit_count() - (kind & ~own).bit_count()) for worth, kind in pairs])
 
 
 def level(scene: Scene) -> bool:

@@ -4,12 +4,15 @@ A sentence is read by itself, and in one way only: its move is played by the sid
 looked for on the one board that its clause is about.
 """
 
+import functools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import chess
 
+from lineal.methods.queen.boards import Position
 from lineal.methods.queen.facts.loose import MAX_SENTENCE, Claim, claim_on
 from lineal.methods.queen.facts.mentions import Mention
 from lineal.methods.queen.facts.phrases import ADJECTIVES
@@ -20,7 +23,7 @@ from lineal.methods.queen.tokens import (
     PIECE_PATTERN,
     SIDE_PATTERN,
     SQUARE_PATTERN,
-    read_move,
+    play_move,
     read_piece,
     read_square,
     readable,
@@ -39,6 +42,7 @@ _ABOUT_A_MOVE = re.compile(
     rf"(?:alternatively, |the alternative |(also possible is ))?({MOVE_PATTERN})(?(1), which) (.+)"
 )
 _NEXT_CLAUSE = re.compile(r",? and (?!the |<)")
+_SUBJECT = re.compile("^@. (?:is |are )?")
 _EMPTY_BOARD = chess.Board.empty()
 
 
@@ -46,7 +50,17 @@ class _NotRead(Exception):
     """The sentence is not in the teacher's language, or uses a term where its meaning is in doubt."""
 
 
-def read_whole(board: chess.Board, pov: chess.Color, sentence: str) -> tuple[Claim, ...] | None:
+class _Clause(NamedTuple):
+    """What words say, whatever the board."""
+
+    wording: Wording
+    names: list[Mention]
+    skeleton: str
+    """The words with a slot, such as @P, for each name."""
+    shown: str
+
+
+def read_whole(board: Position, pov: chess.Color, sentence: str) -> tuple[Claim, ...] | None:
     """All that the sentence claims of `board`, or None unless every word of it has one clear meaning."""
     if len(sentence) > MAX_SENTENCE or "@" in sentence:
         return None
@@ -60,64 +74,47 @@ def read_whole(board: chess.Board, pov: chess.Color, sentence: str) -> tuple[Cla
 
 
 class _StrictReader:
-    def __init__(self, board: chess.Board, pov: chess.Color, sentence: str) -> None:
+    def __init__(self, board: Position, pov: chess.Color, sentence: str) -> None:
         self.board = board
         self.pov = pov
         self.sentence = sentence
 
     def of_position(self, words: str) -> Iterator[Claim]:
-        wording, names = self._parse(words, OF_THE_POSITION)
+        wording, names, skeleton, shown = self._parse(words, of_move=False)
         for name in names:
             yield from self._piece_claims(name, self.board)
         has_subject = wording.pattern.pattern.startswith("@")
         subject = names[0] if has_subject else Mention("S", "", self.board.turn)
         objects = names[1:] if has_subject else names
-        squares = subject.squares or tuple(subject.on(self.board) & self.board.kings)
-        predicate = re.sub("^@. (?:is |are )?", "", _skeleton(words))
+        squares = subject.squares or chess.scan_forward(subject.mask(self.board) & self.board.kings)
+        predicate = _SUBJECT.sub("", skeleton)
         scenes = [Scene(self.board, square, subject, objects, predicate) for square in squares]
         possible = _all_there(names, self.board) and _all_different(names)
-        yield self._relation(wording, scenes, possible, self._shown(words))
+        yield self._relation(wording, scenes, possible, shown)
 
     def of_move(self, written: str, words: str) -> Iterator[Claim]:
-        if (move := read_move(self.board, written, self.pov)) is None:
+        if (played := play_move(self.board, written, self.pov)) is None:
             raise _NotRead
-        played = self.board.copy()
-        san = played.san_and_push(move)
+        target = played.peek().to_square
+        san = self.board.known_san(played.last_move)
         subject = Mention("M", san, self.board.turn, boards=(self.board, played))
         yield claim_on("move", self.sentence, self.board, True, f"{san} is legal")
         for clause in _NEXT_CLAUSE.split(words):
-            wording, names = self._parse(clause, OF_A_MOVE)
+            wording, names, skeleton, shown = self._parse(clause, of_move=True)
             board = self.board if wording.names_before else played
-            objects = [_placed(name, move.to_square, played) for name in names]
+            objects = [_placed(name, target, played) for name in names]
             for name in objects:
                 yield from self._piece_claims(name, board)
             # A move does nothing to its own piece or square, as in "e4 defends the pawn on e4".
-            itself = [] if wording.names_before else [Mention("Q", "", squares=(move.to_square,))]
-            possible = _all_there(objects, board) and _all_different([*names, *itself])
-            scene = Scene(played, move.to_square, subject, objects, _skeleton(clause))
-            yield self._relation(wording, [scene], possible, f"{san} {self._shown(clause)}")
+            itself = () if wording.names_before else (target,)
+            possible = _all_there(objects, board) and _all_different(names, *itself)
+            scene = Scene(played, target, subject, objects, skeleton)
+            yield self._relation(wording, [scene], possible, f"{san} {shown}")
 
-    def _parse(self, words: str, wordings: tuple[Wording, ...]) -> tuple[Wording, list[Mention]]:
-        skeleton = _skeleton(words)
-        for wording in wordings:
-            if wording.pattern.fullmatch(skeleton):
-                return wording, [self._mention(name) for name in _NAME.finditer(words)]
-        raise _NotRead
-
-    def _shown(self, words: str) -> str:
-        return readable(words, _EMPTY_BOARD, self.pov)
-
-    def _mention(self, name: re.Match[str]) -> Mention:
-        shown = self._shown(name[0])
-        squares = tuple(read_square(token, self.pov) for token in re.findall(SQUARE_PATTERN, name[0]))
-        if name["Q"]:
-            return Mention("Q", shown, squares=squares)
-        (token,) = re.findall(PIECE_PATTERN, name[0])
-        piece = read_piece(token, self.pov)
-        if name["S"]:
-            return Mention("S", shown, piece.color)
-        article, *adjectives = name[0].partition("<")[0].split()
-        return Mention("P", shown, piece.color, piece.piece_type, squares, article, tuple(adjectives))
+    def _parse(self, words: str, *, of_move: bool) -> _Clause:
+        if (clause := _clause(words, self.pov, of_move)) is None:
+            raise _NotRead
+        return clause
 
     def _piece_claims(self, name: Mention, board: chess.Board) -> Iterator[Claim]:
         if name.sort != "P" or not name.squares:
@@ -138,24 +135,55 @@ class _StrictReader:
         return claim_on(wording.kind, self.sentence, scenes[0].board, holds, said)
 
 
-def _skeleton(words: str) -> str:
-    """The words with a slot, such as @P, for each name."""
-    return _NAME.sub(lambda name: f"@{name.lastgroup}", words)
+@functools.lru_cache(maxsize=4096)
+def _clause(words: str, pov: chess.Color, of_move: bool) -> _Clause | None:
+    found = []
+
+    def slot(name: re.Match[str]) -> str:
+        found.append(name)
+        return f"@{name.lastgroup}"
+
+    skeleton = _NAME.sub(slot, words)
+    for wording in OF_A_MOVE if of_move else OF_THE_POSITION:
+        if wording.pattern.fullmatch(skeleton):
+            names = [_mention(name[0], name.lastgroup, pov) for name in found]
+            return _Clause(wording, names, skeleton, readable(words, _EMPTY_BOARD, pov))
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _mention(name: str, slot: str | None, pov: chess.Color) -> Mention:
+    shown = readable(name, _EMPTY_BOARD, pov)
+    squares = tuple(read_square(token, pov) for token in re.findall(SQUARE_PATTERN, name))
+    if slot == "Q":
+        return Mention("Q", shown, squares=squares)
+    (token,) = re.findall(PIECE_PATTERN, name)
+    piece = read_piece(token, pov)
+    if slot == "S":
+        return Mention("S", shown, piece.color)
+    article, *adjectives = name.partition("<")[0].split()
+    return Mention("P", shown, piece.color, piece.piece_type, squares, article, tuple(adjectives))
 
 
 def _placed(name: Mention, target: chess.Square, played: chess.Board) -> Mention:
     """Gives its square to a piece that is named without one, as in "develops the knight"."""
     if name.squares or name.article != "the":
         return name
-    if target not in name.on(played):
+    if not name.mask(played) >> target & 1:
         raise _NotRead  # It is not the piece that moves, so it may be any of its kind.
     return replace(name, squares=(target,))
 
 
 def _all_there(names: list[Mention], board: chess.Board) -> bool:
-    return all(one.on(board) for name in names for one in name.each())
+    for name in names:
+        found = name.mask(board)
+        if not found or found.bit_count() < len(set(name.squares)):
+            return False
+    return True
 
 
-def _all_different(names: list[Mention]) -> bool:
-    squares = [square for name in names for square in name.squares]
+def _all_different(names: list[Mention], *others: chess.Square) -> bool:
+    squares = [*others]
+    for name in names:
+        squares += name.squares
     return len(set(squares)) == len(squares)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import chess
 
+from lineal.methods.queen.boards import as_position
 from lineal.methods.queen.facts.mentions import Mention
 from lineal.methods.queen.positions import after
 
@@ -27,7 +28,7 @@ class Scene:
 
     @property
     def colour(self) -> chess.Color:
-        return self.board.color_at(self.square) == chess.WHITE
+        return bool(self.board.occupied_co[chess.WHITE] >> self.square & 1)
 
     @property
     def move(self) -> chess.Move | None:
@@ -52,10 +53,15 @@ class Scene:
 
     def reach(self) -> chess.SquareSet:
         """The squares that the subject attacks. For a move, also those that it uncovers for other pieces."""
-        squares = self.board.attacks(self.square)
-        for other in self.pieces(self.colour) if self.move else ():
-            squares |= self.board.attacks(other) - self.before.attacks(other)
-        return squares
+        board = self.board
+        squares = board.attacks_mask(self.square)
+        if self.move:
+            before = self.before
+            # A pawn, knight or king attacks what it did before, unless it has moved.
+            changed = board.bishops | board.rooks | board.queens | ~before.occupied_co[self.colour]
+            for other in chess.scan_forward(board.occupied_co[self.colour] & changed):
+                squares |= board.attacks_mask(other) & ~before.attacks_mask(other)
+        return chess.SquareSet(squares)
 
     def with_turn(self, colour: chess.Color) -> chess.Board:
         board = self.board.copy(stack=False)
@@ -66,8 +72,11 @@ class Scene:
 
     def all_within(self, squares: chess.SquareSet, colour: chess.Color | None = None) -> bool:
         """Whether every object is on one of these squares, and every piece among them has this colour."""
-        coloured = squares if colour is None else squares & self.pieces(colour)
-        return all(item.on(self.board) & (squares if item.sort == "Q" else coloured) for item in self.objects)
+        within = squares.mask
+        coloured = within if colour is None else within & self.board.occupied_co[colour]
+        return all(
+            item.mask(self.board) & (within if item.sort == "Q" else coloured) for item in self.objects
+        )
 
 
 def _worth(board: chess.Board, square: chess.Square) -> int:
@@ -125,7 +134,11 @@ def forks(scene: Scene) -> bool:
 
 def _pins(board: chess.Board, victim: chess.Color) -> Iterator[tuple[int, int, int]]:
     """Yields (pinner, pinned piece, more valuable piece behind it), by lifting each piece off the board."""
-    for front in chess.SquareSet(board.occupied_co[victim]):
+    sliders = (board.bishops | board.rooks | board.queens) & board.occupied_co[not victim]
+    reached = 0
+    for slider in chess.scan_forward(sliders):
+        reached |= board.attacks_mask(slider)
+    for front in chess.scan_forward(board.occupied_co[victim] & reached):
         lifted = board.copy(stack=False)
         lifted.remove_piece_at(front)
         for pinner in board.attackers(not victim, front):
@@ -177,8 +190,9 @@ def ends_game(scene: Scene) -> bool | None:
 
 
 def _mating_squares(board: chess.Board) -> set[chess.Square]:
+    position = as_position(board)
     moves = [] if board.was_into_check() else list(board.legal_moves)
-    return {move.to_square for move in moves if after(board, move).is_checkmate()}
+    return {move.to_square for move in moves if position.after(move.uci()).is_checkmate()}
 
 
 def threatens_mate(scene: Scene) -> bool:
