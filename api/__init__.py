@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from lineal.flows.run import plan, run
     from lineal.flows.schedule import deploy, pause_schedule, resume_schedule, schedule, schedules, unschedule
     from lineal.flows.stop import stop
+    from lineal.flows.sweep import sweep
     from lineal.lineage.compare import compare
     from lineal.lineage.depgpo.stored import load_trajectory as credit
     from lineal.lineage.export import export
@@ -97,6 +98,7 @@ __all__ = [
     "schedules",
     "status",
     "stop",
+    "sweep",
     "tag",
     "unschedule",
     "up",
@@ -151,6 +153,7 @@ _HOMES = {
     "schedules": "lineal.flows.schedule.schedules",
     "status": "lineal.lineage.status.experiment_status",
     "stop": "lineal.flows.stop.stop",
+    "sweep": "lineal.flows.sweep.sweep",
     "tag": "lineal.lineage.notes.tag",
     "unschedule": "lineal.flows.schedule.unschedule",
     "up": "lineal.workspace.services.up",

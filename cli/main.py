@@ -30,6 +30,7 @@ COMMANDS = {
         "rollback": ("cli.fork", "Make an earlier round the head."),
         "fork": ("cli.fork", "Start an experiment from a round of another."),
         "compare": ("cli.compare", "Compare two recipes, and their results item by item."),
+        "sweep": ("cli.sweep", "Run a grid of settings under several seeds, and compare them."),
     },
     "Look after experiments": {
         "logs": ("cli.housekeeping", "Print or follow an experiment's log."),

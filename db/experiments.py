@@ -202,7 +202,7 @@ def _name_each(names: Mapping[str, str], but: Mapping[str, str]) -> str:
     return ", ".join(f"{names[key]} [{key[:12]}]" for key in sorted(names.keys() - but.keys())) or "nothing"
 
 
-def _changed_components(before: Pinned, now: Pinned, roles: Iterable[str]) -> list[str]:
+def changed_components(before: Pinned, now: Pinned, roles: Iterable[str]) -> list[str]:
     """Describes each of these roles whose content differs."""
     found = []
     for role in sorted(roles):
@@ -221,7 +221,7 @@ def open_round(
     if unfinished := unfinished_round(connection, experiment.id):
         before = pinned_components(connection, unfinished.id)
         roles = {role for role, _, _ in (*before, *pinned) if not role.startswith(IMAGE_ROLE)}
-        changed = _changed_components(before, pinned, roles)
+        changed = changed_components(before, pinned, roles)
         if unfinished.rules_version not in (recipe.RULES_VERSION, *recipe.EARLIER_RULES):
             changed.append(
                 f"the method's rules: version {unfinished.rules_version} -> {recipe.RULES_VERSION}"
@@ -253,7 +253,7 @@ def open_round(
         connection.execute(insert(components).values(values).on_conflict_do_nothing())
     before = pinned_components(connection, experiment.head_id) if experiment.head_id else []
     shared_roles = {role for role, _, _ in before} & {role for role, _, _ in pinned}
-    if change := "; ".join(_changed_components(before, pinned, shared_roles)):
+    if change := "; ".join(changed_components(before, pinned, shared_roles)):
         record_event(connection, experiment.id, "components_changed", change, round_id=round_id)
     return get_round(connection, round_id), change
 

@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from sqlalchemy import Connection, Engine, Row, func, select, text, update
 
 from lineal.db.tables import experiments
 from lineal.methods.errors import InputError, RunError
+from lineal.methods.hashing import content_hash
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ HELD_EXPERIMENTS = f"""SELECT objid::bigint FROM pg_locks l JOIN pg_database d O
 STORE_PATIENCE_SECONDS = 30.0
 _SCHEMA_LOCK = 0x4C494E30
 _STORE_LOCK = 0x4C494E33
+_SWEEP_LOCKS = 0x4C494E53
 _GRACE_SECONDS = 2.0  # Postgres needs a moment to notice that a killed holder is gone.
 
 
@@ -111,6 +114,19 @@ def writing(engine: Engine, experiment_id: int, action: str, *, wait: bool = Fal
         connection.execute(this.values(owner=writer.token, holder=_holder(action)))
         connection.commit()
         yield writer
+
+
+@contextmanager
+def sweeping(engine: Engine, name: str) -> Iterator[str]:
+    """Locks a sweep's name. Yields a mark of this database, for a Prefect that several databases share."""
+    with engine.connect() as connection:
+        connection.detach()
+        if not try_lock(connection, _GRACE_SECONDS, _SWEEP_LOCKS, zlib.crc32(name.encode()) >> 1):
+            raise Busy(f"The sweep {name} is running in another process. Wait for that to end.")
+        mark = "SELECT system_identifier || current_database() FROM pg_control_system()"
+        identity = content_hash(connection.scalar(text(mark)))[:8]
+        connection.commit()
+        yield identity
 
 
 def check_owner(connection: Connection, writer: Writer) -> None:

@@ -22,7 +22,7 @@ def _interrupt(*_: object) -> NoReturn:
     raise _ServerStopped
 
 
-def _stopped(workspace: Workspace) -> str | None:
+def stopped_server(workspace: Workspace) -> str | None:
     uses_cluster = not (workspace.database_url and workspace.prefect_url)
     if uses_cluster and not Daemon(workspace, "postgres").process() and not accepts(workspace):
         return "Postgres"
@@ -40,7 +40,7 @@ def _interrupting(workspace: Workspace) -> Iterator[None]:
 
     def watch() -> None:
         while not ended.wait(_SECONDS):
-            if _stopped(workspace):
+            if stopped_server(workspace):
                 signal.pthread_kill(main, signal.SIGUSR2)
                 return
 
@@ -64,7 +64,8 @@ def watching(workspace: Workspace) -> Iterator[None]:
             yield
     except (Exception, _ServerStopped) as error:
         closing = workspace.database_url is None and not accepts(workspace)
-        if (name := "Postgres" if closing else _stopped(workspace)) or isinstance(error, _ServerStopped):
+        name = "Postgres" if closing else stopped_server(workspace)
+        if name or isinstance(error, _ServerStopped):
             raise Outage(
                 f"The workspace's {name or 'Postgres or Prefect'} server stopped during the run. "
                 "Run the same command again: it starts the server and resumes."

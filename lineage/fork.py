@@ -133,6 +133,17 @@ def fork(
     return experiment_status(name)
 
 
+def fork_first_round(experiment: str, name: str, recipe: Recipe, overrides: Mapping[str, Any]) -> None:
+    """Forks at round 0 with exactly this recipe, whatever the parent's has become since."""
+    with reading() as connection:
+        start = finished_round(connection, experiment, 0, None)
+    changes = recipe_changes(start.stored_recipe, recipe)
+    material = {key: change for key, change in changes.items() if not within(key, recipe.OPERATIONAL)}
+    _refuse_fixed(material, recipe, start)
+    detail = f"from {experiment}" + (f"; {describe(changes)}" if changes else "")
+    _create(name, recipe, overrides, start, detail)
+
+
 def _create(
     name: str, recipe: Recipe, overrides: Mapping[str, Any], start: Round | None, detail: str
 ) -> None:

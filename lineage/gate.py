@@ -95,22 +95,25 @@ def _fallen_headline(connection: Connection, candidate: Round) -> str | None:
             fall = f"{metric} fell from {was:.3g} in round {ancestor.number} to {now:.3g}"
             if change.high is not None and change.high < 0:
                 return f"{fall}, on {change.count} paired items"
-            if ancestor.id == candidate.parent_id:
+            if ancestor.id == candidate.parent_id and candidate.recipe.gate.collapse:
                 log.warning("%s, but %d items are too few to tell that from noise.", fall, len(items))
         if ancestor.state == "gated":
             break
     return None
 
 
+def collapse_sign(connection: Connection, candidate: Round) -> tuple[str, str] | None:
+    """The training run that collapsed and the sign of that, whether or not the gate is on."""
+    if risen := _risen_loss(connection, candidate):
+        return risen
+    sign = _divergence(connection, candidate) or _fallen_headline(connection, candidate)
+    return (last_run(connection, candidate.id), sign) if sign else None
+
+
 def collapse_verdict(connection: Connection, candidate: Round) -> str | None:
     """Describes the collapse and the setting to change. Returns None if the round is sound."""
     recipe = candidate.recipe
-    if not recipe.gate.collapse:
+    if not recipe.gate.collapse or (found := collapse_sign(connection, candidate)) is None:
         return None
-    run, sign = _risen_loss(connection, candidate) or (
-        last_run(connection, candidate.id),
-        _divergence(connection, candidate) or _fallen_headline(connection, candidate),
-    )
-    if sign is None:
-        return None
+    run, sign = found
     return f"training collapsed: {sign}. Lower {recipe.RATES.get(run, 'the learning rate')}"

@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+Items = dict[str, float]
+"""A metric's value on each held-out item, such as a position or a task."""
+
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
@@ -60,3 +63,35 @@ def paired_difference(
     if len(set(differences)) == 1 and differences[0] and 0.5 ** (len(differences) - 1) > 1 - confidence:
         return Estimate(differences[0], count=len(differences))
     return _student(differences, confidence) if differences else None
+
+
+def over_seeds_and_items(runs: Sequence[Items]) -> Estimate:
+    """A 95% interval for new seeds on new items: both variances, with Satterthwaite's degrees of freedom.
+
+    Their interaction is in both, so the interval errs on the wide side.
+    """
+    items = sorted(set.intersection(*map(set, runs)))
+    by_seed = [statistics.fmean(run[item] for item in items) for run in runs]
+    by_item = [statistics.fmean(run[item] for run in runs) for item in items]
+    parts = [
+        (statistics.variance(one) / len(one), len(one) - 1) for one in (by_seed, by_item) if len(one) > 1
+    ]
+    value = statistics.fmean(by_seed)
+    variance = sum(part for part, _ in parts)
+    if not variance:
+        return Estimate(value, count=len(items))
+    from scipy.special import stdtrit  # Slow to import.
+
+    freedom = variance**2 / sum(part**2 / free for part, free in parts)
+    half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    return Estimate(value, value - half, value + half, len(items))
+
+
+def within_bounds(share: Estimate) -> Estimate:
+    if share.low is None or share.high is None:
+        return share
+    return Estimate(share.value, max(0.0, share.low), min(1.0, share.high), share.count)
+
+
+def minus(first: Items, second: Items) -> Items:
+    return {item: first[item] - second[item] for item in first.keys() & second.keys()}

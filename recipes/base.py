@@ -101,6 +101,8 @@ class Recipe(Settings):
     """The key of each training run's learning rate, by the run's name, for advice when training fails."""
     FIXED: ClassVar[tuple[str, ...]] = ()
     """Keys and sections that only round 0 reads, so that a later change to them is refused."""
+    LATER: ClassVar[tuple[str, ...]] = ()
+    """Keys and sections that cannot change round 0's checkpoint, so that a sweep's arms may share it."""
     OPERATIONAL: ClassVar[tuple[str, ...]] = ("rounds", "runner", "gate", "retention", "schedule")
     """Keys and sections that change no result, and so may change within a round."""
     FLAGS: ClassVar[dict[str, str]] = {}
@@ -119,6 +121,10 @@ class Recipe(Settings):
     retention: RetentionSettings = RetentionSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     exclude: Exclusions = Exclusions()
+
+    def held_out_keys(self) -> tuple[str, ...]:
+        """Keys and sections that choose the held-out items or grade them. A sweep cannot vary them."""
+        return ()
 
     @classmethod
     def kept_meanings(cls, stored: Mapping[str, Any]) -> dict[str, Any]:

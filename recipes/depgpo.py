@@ -23,6 +23,7 @@ class DepGPORecipe(TerminalRecipe):
     RULES_VERSION: ClassVar[int] = RULES_VERSION
     EARLIER_RULES: ClassVar[tuple[int, ...]] = (1, 2)
     EARLIER_DEFAULTS: ClassVar[dict[str, Any]] = {"credit.rules": "paper", "tasks.validation_share": 0}
+    LATER: ClassVar[tuple[str, ...]] = ("rollouts", "algorithm", "credit", "update")
     ADVANTAGE_RULES: ClassVar[dict[str, AdvantageRule]] = ADVANTAGE_RULES
     SHOWN: ClassVar[dict[str, str]] = {
         "pass_at_1": ".1%",

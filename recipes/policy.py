@@ -298,3 +298,10 @@ class TerminalRecipe(PolicyRecipe):
     tasks: TaskSettings = TaskSettings()
     generator: GeneratorSettings = GeneratorSettings()
     sandbox: SandboxSettings = SandboxSettings()
+
+    def held_out_keys(self) -> tuple[str, ...]:
+        splits_off = self.tasks.train and self.tasks.validation_share and not self.tasks.validation
+        return (
+            *("evaluation", "tasks.validation", "tasks.test", "tasks.validation_share"),
+            *(("tasks.train", "exclude") if splits_off else ()),
+        )

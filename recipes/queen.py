@@ -221,6 +221,12 @@ class QueenRecipe(Recipe):
         *("teacher.kind", "teacher.chat", "teacher.hints", "teacher.moves"),
         *("held_out.positions", "held_out.decisive"),
     )
+    # The teacher's explanations pass `rules.mistake` and `rules.facts`, whose repairs read `merger.kind`.
+    LATER: ClassVar[tuple[str, ...]] = (
+        *("round.roots", "sampling", "merger.chat", "merger.constrained", "train"),
+        *("sources.shares.own_games", "sources.opponent_nodes", "sources.own_game_plies"),
+        *(f"rules.{key}" for key in RuleSettings.model_fields if key not in ("mistake", "facts")),
+    )
     OPERATIONAL: ClassVar[tuple[str, ...]] = (
         *Recipe.OPERATIONAL,
         *("engine.workers", "engine.path", "round.least_yield", "sampling.batch", "ladder", "judge"),
@@ -265,6 +271,14 @@ class QueenRecipe(Recipe):
         if self.teacher.moves == "expert" and self.teacher.kind == "chat":
             raise ValueError('a chat teacher chooses its own moves: set teacher.moves to "engine"')
         return self
+
+    def held_out_keys(self) -> tuple[str, ...]:
+        """Round 0 draws the held-out positions from the sources."""
+        return (
+            *("held_out", "exclude.sources", "exclude.records"),
+            *(f"sources.{key}" for key in (*FILE_KINDS, "endgames", "sampler", "per_game")),
+            *(f"sources.shares.{key}" for key in Shares.model_fields if key != "own_games"),
+        )
 
     @property
     def trains_expert(self) -> bool:

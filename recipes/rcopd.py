@@ -154,6 +154,10 @@ class RCOPDRecipe(EpochRecipe):
         "fallback_share": ".0%",
     }
     FIXED: ClassVar[tuple[str, ...]] = (*EpochRecipe.FIXED, "generator.demonstrations", "generator.mistakes")
+    LATER: ClassVar[tuple[str, ...]] = (
+        *("diagnoser", "prompts.diagnoser", "algorithm", "update"),
+        *(f"rollouts.{key}" for key in ChainSettings.model_fields if key != "context_tokens"),
+    )
     OPERATIONAL: ClassVar[tuple[str, ...]] = (
         *EpochRecipe.OPERATIONAL,
         "diagnoser.error_budget",
@@ -185,6 +189,14 @@ class RCOPDRecipe(EpochRecipe):
                 "rollouts.top_p = 1"
             )
         return self
+
+    def held_out_keys(self) -> tuple[str, ...]:
+        splits_off = self.problems.gives("train") and not self.problems.gives("validation")
+        return (
+            "evaluation",
+            *(f"problems.{key}" for key in ("validation", "test", "columns", "held_out", "checker")),
+            *(("problems.train", "problems.dataset", "exclude") if splits_off else ()),
+        )
 
     @property
     def workload(self) -> Workload:

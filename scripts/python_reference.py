@@ -34,7 +34,7 @@ unless your program imports Prefect first. Your signal handlers are restored whe
 
 SECTIONS = {
     "Train": (
-        "init run plan status experiments fork rollback compare schedule schedules pause_schedule "
+        "init run plan status experiments fork rollback compare sweep schedule schedules pause_schedule "
         "resume_schedule unschedule check_tasks"
     ),
     "Look after experiments": "logs stop note tag rename delete",

@@ -8,13 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from lineal.environments.terminal.task import task_folders
+from lineal.flows.arms import run_arms
 from lineal.flows.depgpo_audit import Audit, audit, audit_solutions
+from lineal.lineage import plots
+from lineal.lineage.arms import Arm
 from lineal.methods.depgpo.audit import MISSES
 from lineal.methods.errors import RunError
 from lineal.methods.statistics import Estimate
 from lineal.recipes.keys import parse_settings
 from studies import reporting
-from studies.arms import Arm, as_command, parser, plot_path, positive, run_arms
+from studies.options import as_command, parser, plot_path, positive
 from studies.reporting import mean, points, pooled, print_table, rate
 
 
@@ -57,14 +60,12 @@ def report(title: str, found: Audit) -> None:
 
 
 def _plot(path: Path, audits: dict[str, Audit]) -> None:
-    figure, axes = reporting.panels(*(f"{title}: weight on necessary steps" for title in audits))
+    figure, axes = plots.panels(*(f"{title}: weight on necessary steps" for title in audits))
     figure.set_figheight(2.2)
     for one, found in zip(axes, audits.values(), strict=True):
         shares = (found.grpo_weight_shares, *(rules.weight_shares for rules in found.rules.values()))
         names = ("GRPO", "The paper's rules", "Extended rules")
-        reporting.intervals(
-            one, dict(zip(names, (_by_instruction(found, own) for own in shares), strict=True))
-        )
+        reporting.shares(one, dict(zip(names, (_by_instruction(found, own) for own in shares), strict=True)))
     reporting.save(figure, path)
 
 

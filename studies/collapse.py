@@ -14,6 +14,8 @@ import torch
 
 from lineal.db.checkpoints import manifest
 from lineal.db.rounds import round_on_branch
+from lineal.flows.arms import run_arms
+from lineal.lineage.arms import Arm
 from lineal.lineage.depgpo.stored import round_trajectories
 from lineal.methods.depgpo.advantages import AlgorithmSettings, dependency_advantages
 from lineal.methods.depgpo.groups import Judged, judge_group
@@ -28,10 +30,9 @@ from lineal.recipes.loading import load_recipe
 from lineal.recipes.policy import PolicyRecipe, UpdateSettings
 from lineal.workspace.database import reading
 from lineal.workspace.store import Store
-from studies.arms import Arm, as_command, parser, positive
 from studies.depgpo import ALGORITHMS, sampled, trained, warm_start
 from studies.depgpo_report import ON_BRANCH, learning_curve, rows_of
-from studies.forks import finish_arms
+from studies.options import as_command, parser, positive
 from studies.reporting import print_table
 
 RULES = {
@@ -143,7 +144,7 @@ def compare_in_training(warm: Arm, learning_rate: float, seeds: int, jobs: int) 
         for seed in range(1, seeds + 1)
     }
     arms = {title: replace(arm, name=f"{arm.name}-unmeasured") for title, arm in arms.items()}
-    finish_arms(list(arms.values()), jobs)
+    run_arms(list(arms.values()), jobs)
     rows = []
     for title, arm in arms.items():
         rewards = learning_curve([arm])
@@ -167,7 +168,7 @@ def main(words: Sequence[str] | None = None) -> None:
     recipe = load_recipe(warm.recipe, warm.settings)
     assert isinstance(recipe, PolicyRecipe)
     sample = sampled(warm, args.batches * recipe.rollouts.tasks_per_update)
-    finish_arms([warm, sample])
+    run_arms([warm, sample])
     compare_on_same_batches(sample, recipe, args.rates)
     compare_in_training(warm, max(args.rates), args.seeds, args.jobs)
 

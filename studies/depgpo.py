@@ -11,14 +11,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lineal.flows.arms import run_arms
 from lineal.flows.depgpo_audit import Audit, audit
+from lineal.lineage.arms import Arm
 from lineal.methods.errors import InputError, RunError
 from lineal.recipes.keys import parse_settings
 from lineal.recipes.loading import load_recipe
-from studies.arms import Arm, as_command, by_round, parser, plot_path, positive
 from studies.depgpo_report import passing, report, report_audit
-from studies.forks import finish_arms
-from studies.reporting import mean, print_table, rate
+from studies.options import as_command, parser, plot_path, positive
+from studies.reporting import by_round, mean, print_table, rate
 
 ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("GRPO", {"algorithm.name": "grpo"}),
@@ -103,7 +104,7 @@ def best_rivals(found: Audit, count: int) -> list[str]:
 
 
 def _choose_rivals(warm: Arm, protocol: Protocol, jobs: int) -> list[str]:
-    finish_arms([sample := sampled(warm, groups=-(-protocol.audited // 2))])
+    run_arms([sample := sampled(warm, groups=-(-protocol.audited // 2))])
     found = audit(sample.name, round_number=1, most=protocol.audited, workers=jobs)
     rivals = best_rivals(found, protocol.rivals)
     report_audit(found)
@@ -122,7 +123,7 @@ def tune(warm: Arm, algorithms: Sequence[str], protocol: Protocol, jobs: int) ->
         for key in algorithms
         for one in rates
     }
-    finish_arms([arm for runs in arms.values() for arm in runs], jobs)
+    run_arms([arm for runs in arms.values() for arm in runs], jobs)
     found = {key: {one: _validation(arms[key, one]) for one in rates} for key in algorithms}
     print_table(
         ["Validation pass@1", *(f"Rate {one:g}" for one in rates)],
@@ -165,7 +166,7 @@ def main(words: Sequence[str] | None = None) -> None:
     if not (tasks.validation and tasks.test):
         raise InputError("The study needs held-out tasks. Set generator.validation and generator.test.")
 
-    finish_arms([warm := warm_start(args.name, protocol.recipe, settings)])
+    run_arms([warm := warm_start(args.name, protocol.recipe, settings)])
     print(f"The warm start's validation pass@1 is {rate(mean(passing(warm.name, 'pass_at_1')))}.\n")
     rivals = _choose_rivals(warm, protocol, args.jobs) if protocol.rivals else []
     if args.until == "audit":
@@ -180,7 +181,7 @@ def main(words: Sequence[str] | None = None) -> None:
         ALGORITHMS[key][0]: [trained(warm, key, best, seed, on_test) for seed in protocol.seeds]
         for key, best in rates.items()
     }
-    finish_arms([arm for runs in arms.values() for arm in runs], args.jobs)
+    run_arms([arm for runs in arms.values() for arm in runs], args.jobs)
     report(warm, arms, plot_path(args, "rewards"))
 
 

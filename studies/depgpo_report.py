@@ -9,20 +9,20 @@ from sqlalchemy import Row, text
 
 import lineal
 from lineal.flows.depgpo_audit import Audit
-from lineal.methods.statistics import Estimate, mean_estimate, paired_difference
-from lineal.workspace.database import reading
-from studies import reporting
-from studies.arms import Arm, Items, by_round
-from studies.reporting import (
-    mean,
+from lineal.lineage import plots
+from lineal.lineage.arms import Arm
+from lineal.methods.statistics import (
+    Estimate,
+    Items,
+    mean_estimate,
     minus,
     over_seeds_and_items,
-    points,
-    pooled,
-    print_table,
-    rate,
+    paired_difference,
     within_bounds,
 )
+from lineal.workspace.database import reading
+from studies import reporting
+from studies.reporting import by_round, mean, points, pooled, print_table, rate
 
 Arms = Mapping[str, Sequence[Arm]]
 """Each algorithm's runs by its title, in the order of their seeds."""
@@ -144,17 +144,15 @@ def _report_usage(arms: Arms) -> None:
 
 
 def _plot(path: Path, arms: Arms, start: Items, tested: Mapping[str, list[Items]]) -> None:
-    figure, (left, right) = reporting.panels(
-        "Training reward, mean of the seeds", "Test pass@1, 95% intervals"
-    )
-    for (title, runs), colour in zip(arms.items(), reporting.COLOURS, strict=False):
+    figure, (left, right) = plots.panels("Training reward, mean of the seeds", "Test pass@1, 95% intervals")
+    for (title, runs), colour in zip(arms.items(), plots.COLOURS, strict=False):
         rewards = [Estimate(reward) for reward in learning_curve(runs)]
         reporting.curve(left, range(1, len(rewards) + 1), rewards, title, colour)
     left.set_xlabel("Update")
     left.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     ends = {title: within_bounds(over_seeds_and_items(runs)) for title, runs in tested.items()}
-    reporting.intervals(right, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
+    reporting.shares(right, {"Warm start": mean(start), **ends}, ("grey", *plots.COLOURS))
     reporting.save(figure, path)
 
 

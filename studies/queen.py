@@ -9,16 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lineal.flows.arms import run_arms, try_arms
 from lineal.flows.queen_evaluation import evaluate
+from lineal.lineage import plots
+from lineal.lineage.arms import Arm
 from lineal.methods.errors import InputError, RunError
 from lineal.methods.queen.settings import RuleSettings
-from lineal.methods.statistics import paired_difference
+from lineal.methods.statistics import Items, paired_difference
 from lineal.recipes.keys import flatten, parse_settings
 from lineal.recipes.loading import load_recipe
 from lineal.recipes.queen import QueenRecipe
 from studies import reporting
-from studies.arms import Arm, Items, as_command, by_round, parser, plot_path, run_arms, try_arms
-from studies.reporting import mean, points, print_table, rate
+from studies.options import as_command, parser, plot_path
+from studies.reporting import by_round, mean, points, print_table, rate
 
 _LENGTHS = {"line_plies", "sentences"}  # They say how much a small model can write, not what is kept.
 MAIN = "Search distillation"
@@ -56,11 +59,9 @@ def arms(name: str, recipe_name: str, settings: dict[str, Any]) -> dict[str, Arm
 
 
 def _plot(path: Path, found: dict[str, Arm]) -> None:
-    figure, (left, right) = reporting.panels(
-        "First moves that are no mistake", "Error of the stated evaluation"
-    )
+    figure, (left, right) = plots.panels("First moves that are no mistake", "Error of the stated evaluation")
     last = len(by_round(found[MAIN].name, "no_mistake"))
-    for (title, arm), colour in zip(found.items(), reporting.COLOURS, strict=False):
+    for (title, arm), colour in zip(found.items(), plots.COLOURS, strict=False):
         for axes, metric in ((left, "no_mistake"), (right, "evaluation_error")):
             estimates = [mean(items) for items in by_round(arm.name, metric)]
             if arm.rounds == 0:
@@ -133,7 +134,7 @@ def main(words: Sequence[str] | None = None) -> None:
         if found[MAIN].name not in faults:
             report(found, plot.with_stem(f"{plot.stem}-{seed}"))
     if faults:
-        raise RunError("\n".join(faults.values()))
+        raise RunError("\n".join(f"{name} failed: {cause}" for name, cause in faults.items()))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import lineal
+from lineal.flows.arms import run_arms
+from lineal.lineage import plots
+from lineal.lineage.arms import Arm
 from lineal.methods.errors import InputError
+from lineal.methods.statistics import Items, minus, over_seeds_and_items, within_bounds
 from lineal.recipes.keys import parse_settings
 from lineal.recipes.loading import load_recipe
 from studies import reporting
-from studies.arms import Arm, Items, as_command, by_round, parser, plot_path, positive, refuse_stale, run_arms
-from studies.reporting import mean, minus, over_seeds_and_items, points, print_table, rate, within_bounds
+from studies.options import as_command, parser, plot_path, positive
+from studies.reporting import by_round, mean, points, print_table, rate
 
 GROUP = 4
 """GRPO's attempts at each problem. It takes fewer problems, so that every batch has equally many chains."""
@@ -36,18 +40,6 @@ def warm_start(args: argparse.Namespace) -> Arm:
     run_arms([warm])
     epoch = {"rounds": 1, "rollouts.updates": 10**6, "rollouts.token_passes": args.token_passes}
     return replace(warm, settings={**warm.settings, **epoch})
-
-
-def run_forks(arms: Sequence[Arm], jobs: int) -> None:
-    """An arm takes less time than starting Python does, so one at a time they run in this process."""
-    if jobs > 1:
-        run_arms(arms, jobs)
-        return
-    for arm in arms:
-        refuse_stale(arm)
-        if arm.name not in {one.name for one in lineal.experiments()}:
-            lineal.fork(arm.parent, arm.name, at=0)
-        lineal.run(arm.recipe, name=arm.name, overrides={**arm.settings, "gate.collapse": False})
 
 
 def fork(warm: Arm, algorithm: str, learning_rate: float, seed: int, split: str) -> Arm:
@@ -70,7 +62,7 @@ def _mean_figure(arms: Sequence[Arm], metric: str, form: str) -> str:
 
 def tune(warm: Arm, rates: Sequence[float], jobs: int) -> dict[str, float]:
     arms = {(key, one): fork(warm, key, one, 0, "validation") for key in ALGORITHMS for one in rates}
-    run_forks(list(arms.values()), jobs)
+    run_arms(list(arms.values()), jobs)
     found = {key: statistics.fmean(_right(arm, "accuracy").values()) for key, arm in arms.items()}
     print_table(
         ["Validation accuracy", *(f"Rate {one:g}" for one in rates)],
@@ -95,8 +87,8 @@ def report(warm: Arm, arms: dict[str, list[Arm]], path: Path) -> None:
         rows.append([title, rate(end), seeds, points(gain), points(lead), *costs])
     gaps = ("Points over the warm start", "RC-OPD's lead")
     print_table(["", "Test accuracy", "By seed", *gaps, "Token passes", "Fell back"], rows)
-    figure, [axes] = reporting.panels("Test accuracy, 95% intervals")
-    reporting.intervals(axes, {"Warm start": mean(start), **ends}, ("grey", *reporting.COLOURS))
+    figure, [axes] = plots.panels("Test accuracy, 95% intervals")
+    reporting.shares(axes, {"Warm start": mean(start), **ends}, ("grey", *plots.COLOURS))
     reporting.save(figure, path)
 
 
@@ -114,7 +106,7 @@ def main(words: Sequence[str] | None = None) -> None:
         key: [fork(warm, key, best, seed + 1, "test") for seed in range(args.seeds)]
         for key, best in tune(warm, args.rates, args.jobs).items()
     }
-    run_forks([arm for runs in arms.values() for arm in runs], args.jobs)
+    run_arms([arm for runs in arms.values() for arm in runs], args.jobs)
     report(warm, arms, plot_path(args, "accuracy"))
 
 

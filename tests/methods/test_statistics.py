@@ -5,7 +5,7 @@ from operator import mul
 
 import pytest
 
-from lineal.methods.statistics import mean_estimate, paired_difference, pass_at_k
+from lineal.methods.statistics import mean_estimate, over_seeds_and_items, paired_difference, pass_at_k
 
 
 def test_a_rate_has_wilsons_interval():
@@ -48,3 +48,16 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass_and_is_unbiased(samples):
             for passed in range(samples + 1)
         ]
         assert sum(map(mul, chances, estimates)) == pytest.approx(1 - 0.7**k)
+
+
+def test_the_interval_covers_the_truth_when_seeds_and_items_both_vary():
+    rng, covered, widths = random.Random(0), 0, []
+    for _ in range(400):
+        items = {str(item): rng.gauss(0, 0.2) for item in range(40)}
+        seeds = [rng.gauss(0.1, 0.03) for _ in range(3)]
+        found = over_seeds_and_items(
+            [{item: own + seed + rng.gauss(0, 0.05) for item, own in items.items()} for seed in seeds]
+        )
+        covered += found.low < 0.1 < found.high
+        widths.append(found.high - found.low)
+    assert 0.93 < covered / 400 < 0.99 and sum(widths) / 400 < 0.2

@@ -2,13 +2,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from lineal.flows.arms import run_arms
+from lineal.lineage.arms import Arm
 from lineal.methods.errors import InputError, RunError
 from lineal.methods.policy.groups import SPLITS
 from lineal.recipes.loading import load_recipe
 from studies import depgpo as study
-from studies.arms import Arm
 from studies.depgpo_report import ON_BRANCH, rows_of
-from studies.forks import finish_arms
+from tests import tiny
 
 _RESULT = f"SELECT * FROM updates JOIN credit_usage USING (round_id) WHERE round_id IN ({ON_BRANCH})"
 
@@ -60,13 +61,37 @@ def test_without_trace_all_only_what_may_use_weights_is_traced():
     assert traced("dependency") == traced("mine:rule") == ["train"]
 
 
+def test_the_study_tunes_on_validation_and_reports_on_test(
+    depgpo, lineal, sql, monkeypatch, capsys, tmp_path
+):
+    toy = study.Protocol("depgpo-smoke", ("grpo", "extended"), 0, (1e-3, 0.5), (101,), (1,))
+    monkeypatch.setitem(study.PROTOCOLS, "short", toy)
+    lineal("fork", depgpo, "toy-study", "--at", 0)  # Saves a warm start.
+    sizes = tiny.flags({"generator.test": 2, "rollouts.updates": 1})
+    study.main(
+        ["--protocol", "short", "--name", "toy-study", "--jobs", "1", "--plot", f"{tmp_path}/p.png", *sizes]
+    )
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines()]
+    stored = sql("SELECT experiment, metric, value FROM round_metrics WHERE experiment LIKE 'toy-study-%'")
+    found = {(row["experiment"].removeprefix("toy-study-"), row["metric"]): row["value"] for row in stored}
+    for key in toy.algorithms:
+        tuning, test, area, *_ = (row[1:] for row in rows if row[0] == study.ALGORITHMS[key][0])
+        shares = [found[f"{key}-{rate:g}-101", "pass_at_1"] for rate in toy.rates]
+        assert tuning == [f"{share:.1%}" for share in shares]
+        best = f"{toy.rates[shares.index(max(shares))]:g}"
+        assert test[0] == best and test[2] == f"{100 * found[f'{key}-{best}-1', 'test_pass_at_1']:.1f}"
+        assert area[1] == f"{100 * found[f'{key}-{best}-1', 'reward']:.1f}"
+    assert not [name for name, metric in found if name.endswith("-101") and metric == "test_pass_at_1"]
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_an_untraced_run_trains_to_the_same_weights_and_replays(depgpo, lineal):
     settings = {"algorithm.name": "grpo", "evaluation.splits": [], "rollouts.updates": 1}
     arms = [
         Arm(depgpo, "depgpo-smoke").fork(f"traced-{flag}", settings | {"rollouts.trace_all": flag == "yes"})
         for flag in ("yes", "no")
     ]
-    finish_arms(arms)
+    run_arms(arms)
     traced, untraced = (rows_of(_RESULT, [arm])[0] for arm in arms)
     assert traced.weights_hash and traced.weights_hash == untraced.weights_hash
     assert (traced.incomplete_trace, untraced.incomplete_trace) == (0, untraced.trajectories)

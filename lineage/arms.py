@@ -1,0 +1,128 @@
+"""An arm is an experiment that a sweep or a study wants: its recipe, last round and shared round 0."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from sqlalchemy import Connection
+
+from lineal.db.experiments import check_name, create_experiment, recipe_changes
+from lineal.db.rounds import Round, branch, find_experiment
+from lineal.lineage.fork import fork_first_round
+from lineal.lineage.notes import tag
+from lineal.methods.errors import InputError
+from lineal.recipes.base import Recipe
+from lineal.recipes.keys import describe, flatten, within
+from lineal.recipes.loading import load_recipe
+from lineal.workspace.database import database, has_database, reading
+
+ArmState = Literal["new", "unfinished", "done", "failed"]
+
+NO_GATE = {"gate.enabled": False, "gate.collapse": False}
+"""A bad arm is a result. A gate would leave it unmeasured, and each restart would give it another try."""
+
+
+@dataclass(frozen=True)
+class Arm:
+    name: str
+    recipe: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    rounds: int | None = None
+    """Where it stops, if not at its recipe's last round."""
+    parent: str | None = None
+    """The experiment whose round 0 it shares."""
+    tags: tuple[str, ...] = ()
+
+    @cached_property
+    def resolved(self) -> Recipe:
+        """The file is read once, so an edit while arms are running changes none of them."""
+        return load_recipe(self.recipe, {**self.settings, **NO_GATE})
+
+    @property
+    def last_round(self) -> int:
+        return self.resolved.rounds if self.rounds is None else self.rounds
+
+    def varied(self, suffix: str, settings: Mapping[str, Any], rounds: int | None = None) -> "Arm":
+        return Arm(f"{self.name}-{suffix}", self.recipe, {**self.settings, **settings}, rounds)
+
+    def fork(self, suffix: str, settings: Mapping[str, Any]) -> "Arm":
+        return replace(self.varied(suffix, settings), parent=self.name)
+
+
+def rounds_made(experiment: str) -> list[Round]:
+    """The head's branch. It is empty if there is no such experiment."""
+    with reading() as connection:
+        found = find_experiment(connection, experiment)
+        return branch(connection, found.head_id) if found else []
+
+
+def arm_state(arm: Arm) -> ArmState:
+    if not has_database():
+        return "new"
+    with reading() as connection:
+        if (found := find_experiment(connection, arm.name)) is None:
+            return "new"
+        return "done" if len(branch(connection, found.head_id)) > arm.last_round else "unfinished"
+
+
+def _recipe_change(stored: Mapping[str, Any], arm: Arm, number: int) -> str:
+    """How the recipe of round `number` differs from the arm's, in what that round depends on."""
+    wanted = arm.resolved
+    harmless = (*wanted.OPERATIONAL, *(() if number else wanted.LATER))
+    changes = recipe_changes(stored, wanted)
+    if "method" in changes:
+        return describe({"method": changes["method"]})
+    return describe({key: change for key, change in changes.items() if not within(key, harmless)})
+
+
+def _made_otherwise(connection: Connection, arm: Arm) -> str | None:
+    if (stored := find_experiment(connection, arm.name)) is None:
+        return None
+    if stored.imported:
+        return "it is an import or an evaluation"
+    made = branch(connection, stored.head_id)
+    parent = find_experiment(connection, arm.parent) if arm.parent else None
+    if arm.parent and not (made and parent and made[0] in branch(connection, parent.head_id)):
+        return f"it is no fork of {arm.parent}"
+    recipes = [(one.stored_recipe, one.number) for one in made[bool(arm.parent) :]]
+    if len(made) <= arm.last_round:
+        recipes.append((stored.recipe, arm.last_round))
+    for recipe, number in recipes:
+        if change := _recipe_change(recipe, arm, number):
+            return change
+    if len(made) - 1 > max(arm.last_round, arm.resolved.rounds):
+        return f"it has come to round {len(made) - 1} already"
+    return None
+
+
+def stale_error(arm: Arm, cause: str) -> InputError:
+    return InputError(f"{arm.name} was made otherwise ({cause}). Choose another --name, or delete it.")
+
+
+def refuse_stale(arm: Arm) -> None:
+    """`lineal run` would record a changed recipe and do nothing, and old figures would be reported."""
+    check_name(arm.name)
+    if has_database():
+        with reading() as connection:
+            if cause := _made_otherwise(connection, arm):
+                raise stale_error(arm, cause)
+
+
+def prepare_arm(arm: Arm) -> dict[str, Any]:
+    """Creates the arm's experiment if need be. Returns the keys to change in it, which change no result."""
+    refuse_stale(arm)
+    recipe = arm.resolved
+    values = flatten(recipe.model_dump(mode="json"))  # With paths made absolute.
+    given = {key: values.get(key, value) for key, value in (flatten(arm.settings) | NO_GATE).items()}
+    if arm.parent is None:
+        with database().begin() as connection:
+            create_experiment(connection, arm.name, recipe, given)
+    elif arm_state(arm) == "new":
+        fork_first_round(arm.parent, arm.name, recipe, given)
+    if arm.tags:
+        tag(arm.name, arm.tags)
+    with reading() as connection:
+        stored = find_experiment(connection, arm.name)
+    changes = recipe_changes(stored.recipe, recipe) if stored else {}
+    return {key: new for key, (_, new) in changes.items() if within(key, recipe.OPERATIONAL)}
