@@ -101,7 +101,7 @@ def _compared(baseline: Sequence[_Measured], runs: Sequence[_Measured]) -> tuple
 
 
 def _collapses(connection: Connection, made: Mapping[str, Sequence[Round]]) -> dict[str, str]:
-    found = {}
+    found: dict[str, str] = {}
     for name, rounds in made.items():
         for one in rounds:
             if sign := collapse_sign(connection, one):
