@@ -32,12 +32,11 @@ def _show_results(found: "Sweep") -> None:
     first = found.results[0]
     rows = []
     for row in found.results:
-        verdict = [row.verdict, *["other round 0"] * (row.start != first.start)]
-        verdict += [f"{len(row.collapsed)} collapsed"] * bool(row.collapsed)
+        verdict = ", ".join([row.verdict, *row.marks])
         by_seed = " ".join("–" if value is None else f"{value:.3g}" for value in row.by_seed)
         figures = [_cells(row.mean, ".4g")[0], by_seed, *_cells(row.difference, "+z.3g")]
         items = row.difference and row.difference.count
-        rows.append([*map(shown, row.setting.values()), *figures, items, ", ".join(verdict)])
+        rows.append([*map(shown, row.setting.values()), *figures, items, verdict])
     headings = [*first.setting, "mean", "by seed", "difference", "95% interval", "items", "verdict"]
     console.print(table(headings, rows, f"Sweep {found.name}: {found.metric}"))
     for row in found.results:
@@ -48,7 +47,7 @@ def _show_results(found: "Sweep") -> None:
     if first.verdict == "incomplete":
         say("The first setting is the baseline. To compare the others, put another value first.")
     elif any(row.verdict == "not paired" for row in found.results):
-        say("A setting that is not paired was measured on other held-out items, or in another way.")
+        say("A setting that is not paired has results for other held-out items than the first.")
 
 
 @click.command("sweep")

@@ -17,7 +17,7 @@ from lineal.flows.run import run
 from lineal.flows.runners import Call, LocalProcesses, Runner, WorkerLost
 from lineal.flows.session import naming_outages, prefect_session
 from lineal.flows.watchdog import stopped_server, watching
-from lineal.lineage.arms import Arm, arm_state, prepare_arm, refuse_stale, rounds_made
+from lineal.lineage.arms import Arm, arm_state, check_jobs, prepare_arm, refuse_stale, rounds_made
 from lineal.methods.errors import LinealError, RunError
 from lineal.workspace.console import console_notes
 from lineal.workspace.database import database, reopen_database
@@ -122,6 +122,7 @@ def try_arms(arms: Sequence[Arm], jobs: int = 1, name: str | None = None) -> dic
 
     One job runs in this process. `name` is the flow run's, and by default the first arm's.
     """
+    check_jobs(arms, jobs)
     reopen_database()
     for arm in arms:
         refuse_stale(arm)

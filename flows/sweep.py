@@ -8,13 +8,22 @@ from typing import Any
 
 from lineal.db.experiments import IMAGE_ROLE, changed_components, check_name, pinned_components
 from lineal.flows.method import Component, method_of
-from lineal.lineage.arms import Arm, ArmState, arm_state, refuse_stale, rounds_made, stale_error
+from lineal.lineage.arms import (
+    Arm,
+    ArmState,
+    arm_state,
+    check_jobs,
+    operational_changes,
+    refuse_stale,
+    rounds_made,
+    stale_error,
+)
 from lineal.lineage.sweep_results import SettingResult, plot_differences, tabulate
 from lineal.methods.errors import InputError
 from lineal.recipes.base import Recipe
 from lineal.recipes.grid import Grid, Setting, check_comparable, expand, first_round_part, slug, title
 from lineal.recipes.keys import check_values, flatten
-from lineal.recipes.loading import load_recipe
+from lineal.recipes.loading import load_recipe, revise_recipe
 from lineal.workspace.database import has_database, reading, reopen_database
 from lineal.workspace.progress import progress
 from lineal.workspace.settings import current_workspace
@@ -116,7 +125,8 @@ class _Inputs:
                 return f"the method's rules: version {made.rules_version} -> {made.recipe.RULES_VERSION}"
             with reading() as connection:
                 pinned = pinned_components(connection, made.id)
-            now = self.of(made.recipe, made.number)
+            moved = operational_changes(made.stored_recipe, arm.resolved)
+            now = self.of(revise_recipe(made.stored_recipe, moved), made.number)
             roles = {role for role, _, _ in (*pinned, *now) if not role.startswith(IMAGE_ROLE)}
             if changes := changed_components(pinned, now, roles):
                 return "; ".join(changes)
@@ -194,7 +204,7 @@ def sweep(
     `if __name__ == "__main__"`. The same call resumes. An arm that fails raises nothing: it is in `failed`.
 
     `metric` is by default the method's headline metric, and `plot` a PNG file in the workspace. A dry run
-    checks everything, and lists the arms.
+    checks the grid and the inputs, and lists the arms.
     """
     if not 1 <= jobs <= MOST_JOBS:
         raise InputError(f"There can be 1 to {MOST_JOBS} jobs, and not {jobs}.")
@@ -204,6 +214,7 @@ def sweep(
     layout = _lay_out(name, str(recipe), grid, flatten(overrides or {}), seeds)
     numbers = [arm.resolved.seed for arm in layout.arms[0]]
     metric = metric or layout.starts[0].resolved.HEADLINE
+    check_jobs(layout.every, jobs)
     _check(layout, inputs := _Inputs())
     faults: dict[str, str] = {}
     results = []

@@ -1,6 +1,6 @@
 """An arm is an experiment that a sweep or a study wants: its recipe, last round and shared round 0."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection
 
 from lineal.db.experiments import check_name, create_experiment, recipe_changes
-from lineal.db.rounds import Round, branch, find_experiment
+from lineal.db.rounds import Round, branch, find_experiment, get_experiment
 from lineal.lineage.fork import fork_first_round
 from lineal.lineage.notes import tag
 from lineal.methods.errors import InputError
@@ -66,10 +66,10 @@ def arm_state(arm: Arm) -> ArmState:
         return "done" if len(branch(connection, found.head_id)) > arm.last_round else "unfinished"
 
 
-def _recipe_change(stored: Mapping[str, Any], arm: Arm, number: int) -> str:
-    """How the recipe of round `number` differs from the arm's, in what that round depends on."""
+def _recipe_change(stored: Mapping[str, Any], arm: Arm, *, settled: bool) -> str:
+    """How a stored recipe differs from the arm's. For a `settled` round 0, only its checkpoint matters."""
     wanted = arm.resolved
-    harmless = (*wanted.OPERATIONAL, *(() if number else wanted.LATER))
+    harmless = (*wanted.OPERATIONAL, *(wanted.LATER if settled else ()))
     changes = recipe_changes(stored, wanted)
     if "method" in changes:
         return describe({"method": changes["method"]})
@@ -85,11 +85,11 @@ def _made_otherwise(connection: Connection, arm: Arm) -> str | None:
     parent = find_experiment(connection, arm.parent) if arm.parent else None
     if arm.parent and not (made and parent and made[0] in branch(connection, parent.head_id)):
         return f"it is no fork of {arm.parent}"
-    recipes = [(one.stored_recipe, one.number) for one in made[bool(arm.parent) :]]
+    recipes = [(one.stored_recipe, not one.number) for one in made[bool(arm.parent) :]]
     if len(made) <= arm.last_round:
-        recipes.append((stored.recipe, arm.last_round))
-    for recipe, number in recipes:
-        if change := _recipe_change(recipe, arm, number):
+        recipes.append((stored.recipe, False))
+    for recipe, settled in recipes:
+        if change := _recipe_change(recipe, arm, settled=settled):
             return change
     if len(made) - 1 > max(arm.last_round, arm.resolved.rounds):
         return f"it has come to round {len(made) - 1} already"
@@ -97,7 +97,9 @@ def _made_otherwise(connection: Connection, arm: Arm) -> str | None:
 
 
 def stale_error(arm: Arm, cause: str) -> InputError:
-    return InputError(f"{arm.name} was made otherwise ({cause}). Choose another --name, or delete it.")
+    return InputError(
+        f"{arm.name} was made otherwise ({cause}). Choose another --name, or run `lineal delete {arm.name}`."
+    )
 
 
 def refuse_stale(arm: Arm) -> None:
@@ -107,6 +109,18 @@ def refuse_stale(arm: Arm) -> None:
         with reading() as connection:
             if cause := _made_otherwise(connection, arm):
                 raise stale_error(arm, cause)
+
+
+def check_jobs(arms: Sequence[Arm], jobs: int) -> None:
+    for arm in arms if jobs > 1 else ():
+        if key := arm.resolved.sole_server():
+            raise InputError(f"Arms would replace each other's weights on the server in {key}. Use --jobs 1.")
+
+
+def operational_changes(stored: Mapping[str, Any], recipe: Recipe) -> dict[str, Any]:
+    """The new values of keys that change no result, such as a server's address."""
+    changes = recipe_changes(stored, recipe)
+    return {key: new for key, (_, new) in changes.items() if within(key, recipe.OPERATIONAL)}
 
 
 def prepare_arm(arm: Arm) -> dict[str, Any]:
@@ -123,6 +137,4 @@ def prepare_arm(arm: Arm) -> dict[str, Any]:
     if arm.tags:
         tag(arm.name, arm.tags)
     with reading() as connection:
-        stored = find_experiment(connection, arm.name)
-    changes = recipe_changes(stored.recipe, recipe) if stored else {}
-    return {key: new for key, (_, new) in changes.items() if within(key, recipe.OPERATIONAL)}
+        return operational_changes(get_experiment(connection, arm.name).recipe, recipe)

@@ -1,6 +1,7 @@
 """A sweep's table and plot: each setting against the first, paired by seed and by held-out item."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from sqlalchemy import Connection
 
+from lineal.db.checkpoints import get_checkpoint
 from lineal.db.metrics import read_measurements, read_metrics
 from lineal.db.rounds import Round
 from lineal.lineage.arms import Arm, rounds_made
@@ -19,7 +21,15 @@ from lineal.recipes.grid import Setting, title
 from lineal.workspace.database import reading
 
 SweepVerdict = Literal[
-    "baseline", "higher", "lower", "within noise", "identical", "too few seeds", "incomplete", "not paired"
+    "baseline",
+    "higher",
+    "lower",
+    "within noise",
+    "identical",
+    "one start each",
+    "too few seeds",
+    "incomplete",
+    "not paired",
 ]
 _LONGEST_LABEL = 70
 _LEAST_ALIKE = 6
@@ -38,8 +48,16 @@ class SettingResult:
     difference: Estimate | None
     """This setting minus the first, with a 95% interval over seeds and items."""
     verdict: SweepVerdict
+    measured_otherwise: bool
+    """Whether it answered the same items under other settings than the first, such as a longer limit."""
     collapsed: dict[str, str]
     """The arms whose training collapsed, each with the sign of that. They count like any other."""
+
+    @property
+    def marks(self) -> list[str]:
+        """What to keep in mind beside the verdict."""
+        collapsed = [f"{len(self.collapsed)} collapsed"] if self.collapsed else []
+        return ["measured otherwise", *collapsed] if self.measured_otherwise else collapsed
 
 
 class _Measured(NamedTuple):
@@ -73,31 +91,37 @@ def _refuse_unknown(connection: Connection, ends: Sequence[Round], metric: str) 
 def _same_items(runs: Sequence[_Measured], *, declared: bool) -> bool:
     """A suite's name also covers how its items are answered, which a grid may well change. Equal names of
     items are enough only if the method has `declared` its held-out keys, so that the grid has none."""
-    if len({one.suite for one in runs}) == 1:
-        return bool(set.intersection(*(set(one.items) for one in runs)))
-    return declared and all(one.items.keys() == runs[0].items.keys() for one in runs)
+    same_suite = len({one.suite for one in runs}) == 1
+    return (declared or same_suite) and all(one.items.keys() == runs[0].items.keys() for one in runs)
 
 
-def _mean(runs: Sequence[_Measured]) -> Estimate:
-    found = over_seeds_and_items([one.items for one in runs])
+def _mean(runs: Sequence[_Measured], *, declared: bool) -> Estimate:
+    if not _same_items(runs, declared=declared):
+        return Estimate(statistics.fmean(statistics.fmean(one.items.values()) for one in runs))
+    found = over_seeds_and_items([one.items for one in runs], wary=True)
     shares = all(one.suite is not None and 0 <= value <= 1 for one in runs for value in one.items.values())
     return within_bounds(found) if shares else found
 
 
-def _compared(baseline: Sequence[_Measured], runs: Sequence[_Measured]) -> tuple[Estimate, SweepVerdict]:
-    gaps = [minus(own.items, base.items) for own, base in zip(runs, baseline, strict=True)]
-    change = over_seeds_and_items(gaps)
-    if not any(value for gap in gaps for value in gap.values()):
+def judge_gaps(gaps: Sequence[Items], *, same_start: bool) -> tuple[Estimate, SweepVerdict]:
+    """`gaps` has each seed's differences from the baseline, by item."""
+    change = over_seeds_and_items(gaps, wary=True)
+    cells = [value for gap in gaps for value in gap.values()]
+    alike = math.isclose(min(cells), max(cells))
+    if not any(cells):
         return change, "identical"
-    if len(gaps) < 2:
-        return change, "too few seeds"
-    assert change.value is not None
-    # Without an interval, every item moved by the same amount under every seed.
-    if change.low is not None and change.high is not None and change.low <= 0 <= change.high:
+    if len(gaps) < 2 or (alike and len(cells) < _LEAST_ALIKE):
+        return Estimate(change.value, count=change.count) if alike else change, "too few seeds"
+    if not alike and (change.low is None or change.high is None or change.low <= 0 <= change.high):
         return change, "within noise"
-    if change.low is None and len(gaps) * (change.count or 1) < _LEAST_ALIKE:
-        return change, "too few seeds"
-    return change, "higher" if change.value > 0 else "lower"
+    if not same_start:
+        return change, "one start each"
+    return change, "higher" if sum(cells) > 0 else "lower"
+
+
+def _start_hash(connection: Connection, rounds: Sequence[Round]) -> str | None:
+    made = rounds[0].checkpoint_id if rounds else None
+    return get_checkpoint(connection, made).content_hash if made else None
 
 
 def _collapses(connection: Connection, made: Mapping[str, Sequence[Round]]) -> dict[str, str]:
@@ -120,14 +144,14 @@ def tabulate(
         _refuse_unknown(connection, list(ends.values()), metric)
         measured = {name: _measured(connection, last, metric) for name, last in ends.items()}
         collapses = [_collapses(connection, {arm.name: made[arm.name] for arm in own}) for own in arms]
+        starts = [_start_hash(connection, made[own[0].name]) for own in arms]
     declared = bool(arms[0][0].resolved.held_out_keys())
     baseline = [found for arm in arms[0] if (found := measured.get(arm.name))]
     rows: list[SettingResult] = []
-    for setting, own, collapsed in zip(settings, arms, collapses, strict=True):
+    for setting, own, start, collapsed in zip(settings, arms, starts, collapses, strict=True):
         by_seed = [measured.get(arm.name) for arm in own]
         runs = [one for one in by_seed if one]
         whole = len(runs) == len(own)
-        mean = _mean(runs) if whole and _same_items(runs, declared=declared) else None
         change = None
         verdict: SweepVerdict
         if not whole:
@@ -135,11 +159,21 @@ def tabulate(
         elif not rows:
             verdict = "baseline"
         elif len(baseline) == len(runs) and _same_items([*baseline, *runs], declared=declared):
-            change, verdict = _compared(baseline, runs)
+            gaps = [minus(one.items, base.items) for one, base in zip(runs, baseline, strict=True)]
+            change, verdict = judge_gaps(gaps, same_start=start == starts[0])
         else:
             verdict = "not paired"
-        figures = [statistics.fmean(one.items.values()) if one else None for one in by_seed]
-        rows.append(SettingResult(setting, own[0].parent or "", figures, mean, change, verdict, collapsed))
+        row = SettingResult(
+            setting=setting,
+            start=own[0].parent or "",
+            by_seed=[statistics.fmean(one.items.values()) if one else None for one in by_seed],
+            mean=_mean(runs, declared=declared) if whole else None,
+            difference=change,
+            verdict=verdict,
+            measured_otherwise=change is not None and runs[0].suite != baseline[0].suite,
+            collapsed=collapsed,
+        )
+        rows.append(row)
     return rows
 
 
@@ -148,7 +182,8 @@ def _label(number: int, row: SettingResult) -> str:
     label = title(row.setting)
     if len(label) > _LONGEST_LABEL:
         label = f"{number}: {label[:_LONGEST_LABEL]}…"
-    marks = [*([] if row.difference else [row.verdict]), *(["collapsed"] if row.collapsed else [])]
+    plain = row.verdict in ("higher", "lower", "within noise")
+    marks = row.marks if plain else [row.verdict, *row.marks]
     return f"{label} ({', '.join(marks)})" if marks else label
 
 

@@ -126,6 +126,10 @@ class Recipe(Settings):
         """Keys and sections that choose the held-out items or grade them. A sweep cannot vary them."""
         return ()
 
+    def sole_server(self) -> str | None:
+        """The key of a server that this recipe uses, and that serves one experiment at a time."""
+        return None
+
     @classmethod
     def kept_meanings(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
         """The keys that an experiment with these dotted keys must keep, since one of its values has come to

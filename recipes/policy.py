@@ -212,6 +212,9 @@ class EpochRecipe(Recipe):
         """What the chat template offers the policy."""
         return ()
 
+    def sole_server(self) -> str | None:
+        return "rollouts.vllm.url" if self.rollouts.vllm.url else None
+
     @model_validator(mode="after")
     def _server_has_one_user(self) -> Self:
         if self.rollouts.vllm.url and self.rollouts.sampler != "vllm":

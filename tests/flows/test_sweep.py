@@ -7,6 +7,7 @@ from prefect import get_client
 from prefect.client.schemas import filters
 
 from lineal.flows.session import prefect_connection
+from tests import tiny
 from tests.toy import LINEAL, ROOT, wait_for
 
 GAINS = ("--grid", "gain=0.0,0.1", "--seeds", 2)
@@ -17,7 +18,7 @@ def new_toy(folder):
     recipe = folder / f"luck-{uuid4().hex[:8]}.toml"
     recipe.write_text(
         'method = "tests.flows.toy_sweep:LuckRecipe"\nsignals = "."\nretention.free_gigabytes = 0\n'
-        "gate.enabled = true"
+        'gate.enabled = true\ndata = "data"'
     )
     return SimpleNamespace(recipe=recipe, signals=folder, name=f"{recipe.stem}-sweep")
 
@@ -103,6 +104,15 @@ def test_arms_that_were_made_otherwise_are_refused(calm, lineal):
         (calm.signals / "data").write_text("first")
 
 
+def test_inputs_are_checked_where_they_are_now(calm, lineal, tmp_path):
+    (data := calm.signals / "data").rename(moved := tmp_path / "data")
+    try:
+        found = lineal("sweep", calm.recipe, *GAINS, "--set", f"data={moved}", "--json").json
+    finally:
+        moved.rename(data)
+    assert found["results"] == calm.found["results"]
+
+
 def test_a_failed_arm_is_reported_and_a_collapsed_one_is_measured(calm, lineal):
     grid = ("--grid", "gain=0.0,0.2,-0.4", "--seeds", 2)
     (fail := calm.signals / "fail-0.2-0").touch()
@@ -127,12 +137,20 @@ def test_a_key_that_round_0_reads_gets_starts_and_other_suites_are_not_paired(to
         ("-3-start", "incomplete"),
     ]
     assert "has no round 0" in found["arms"][-1]["error"] and "2 starts" in found["notes"][1]
+    unfinished = ("--grid", "size=3,4", "--set", "gain=0.1")
+    assert "3-start was made otherwise (gain" in lineal("sweep", toy.recipe, *unfinished, expect=2).stderr
 
 
 def test_a_held_out_set_that_the_grid_changes_is_refused_before_anything_runs(lineal, sql):
     refused = lineal("sweep", "rcopd-smoke", "--grid", "generator.seed=1,2", "--name", "unpaired", expect=2)
     assert "different held-out sets" in refused.stderr
     assert not sql("SELECT name FROM experiments WHERE name LIKE 'unpaired%'")
+
+
+def test_arms_cannot_share_a_vllm_server(lineal):
+    server = tiny.flags({"rollouts.sampler": "vllm", "rollouts.vllm.url": "http://127.0.0.1:1"})
+    refused = lineal("sweep", "rcopd-smoke", "--grid", "update.rate=1,2", "--jobs", 2, *server, expect=2)
+    assert "Use --jobs 1" in refused.stderr
 
 
 @pytest.mark.parametrize(

@@ -20,16 +20,18 @@ class LuckRecipe(Recipe):
     HEADLINE = "score"
     SHOWN: ClassVar = {"score": ".2f"}
     LATER = ("gain", "suite")
+    OPERATIONAL = (*Recipe.OPERATIONAL, "data")
 
     signals: Path
     """A file `hold-GAIN-SEED` or `fail-GAIN-SEED` here makes that arm wait or fail; `fail-SIZE` a start."""
+    data: Path
     size: int = 1
     gain: float = 0
     suite: str = "first"
 
 
 def components(recipe, number):
-    return [Component("data", file_hash(recipe.signals / "data"), "data")]
+    return [Component("data", file_hash(recipe.data), "data")]
 
 
 def estimate(recipe):
