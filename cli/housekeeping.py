@@ -113,6 +113,7 @@ def _described(deleted: "Deleted") -> str:
         f"  Rows: {sum(deleted.rows.values()):,} ({tables or 'they were deleted earlier'})",
         f"  Files: {deleted.files:,} ({in_units(deleted.bytes)})",
         f"  MLflow runs: {deleted.mlflow_runs:,}",
+        f"  Prefect flow runs: {deleted.flow_runs:,}",
         *(["  Its schedule"] if deleted.schedule else []),
     ]
     for heir, numbers in deleted.kept.items():

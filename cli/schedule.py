@@ -22,10 +22,11 @@ def _list(experiment: str | None, as_json: bool) -> None:
     else:
         states = ("active", "paused")
         rows = [
-            (s.experiment, s.cron, s.timezone, states[s.paused], s.head, s.last_round, s.last_event)
+            (s.experiment, s.cron, s.timezone, states[s.paused], s.pool, s.head, s.last_round, s.last_event)
             for s in found
         ]
-        console.print(table(["experiment", "cron", "zone", "state", "head", "last round", "latest"], rows))
+        columns = ["experiment", "cron", "zone", "state", "pool", "head", "last round", "latest"]
+        console.print(table(columns, rows))
 
 
 @click.command("schedule")
@@ -38,6 +39,7 @@ def _list(experiment: str | None, as_json: bool) -> None:
 @click.option(
     "--no-worker", is_flag=True, help="Start no worker here, since another machine runs the rounds."
 )
+@click.option("--pool", metavar="NAME", help="Leave the rounds to the workers of this Prefect work pool.")
 @click.option("--list", "listing", is_flag=True, help="List schedules. This is the default without --cron.")
 @click.option("--pause", is_flag=True, help="Start no further round. One that has begun goes on.")
 @click.option("--resume", is_flag=True, help="Let a paused schedule tick again.")
@@ -49,6 +51,7 @@ def schedule_command(
     timezone: str,
     rounds: int | None,
     no_worker: bool,
+    pool: str | None,
     listing: bool,
     pause: bool,
     resume: bool,
@@ -60,6 +63,8 @@ def schedule_command(
         raise InputError("Give only one of --cron, --list, --pause, --resume and --remove.")
     if cron is None and not resume and rounds is not None:
         raise InputError("--rounds goes with --cron or --resume.")
+    if cron is None and pool is not None:
+        raise InputError("--pool goes with --cron.")
     if cron is None and not (pause or resume or remove):
         _list(experiment, as_json)
         return
@@ -72,7 +77,7 @@ def schedule_command(
         print_result({"removed": experiment}, f"The schedule of {experiment} is removed.", as_json)
         return
     if cron is not None:
-        made = schedule(experiment, cron, rounds=rounds, timezone=timezone, worker=not no_worker)
+        made = schedule(experiment, cron, rounds=rounds, timezone=timezone, worker=not no_worker, pool=pool)
     elif resume:
         made = resume_schedule(experiment, rounds=rounds, worker=not no_worker)
     else:

@@ -178,6 +178,12 @@ def delete_rows(
 def _note_remains(connection: Connection, experiment: Row[Any], round_ids: list[int], had: list[str]) -> None:
     runs = connection.execute(select(training_runs).where(training_runs.c.round_id.in_(round_ids))).all()
     files = select(checkpoint_files.c.sha256).join(checkpoints).where(checkpoints.c.round_id.in_(round_ids))
+    # A flow of the user's own, from which a schedule was set, is not the experiment's.
+    flow_runs = select(events.c.prefect_flow_run_id).where(
+        events.c.experiment_id == experiment.id,
+        events.c.prefect_flow_run_id.is_not(None),
+        events.c.kind.in_(("started", "measured", "deployed_run")) | events.c.kind.startswith("tick_"),
+    )
     row = insert(deletions).values(
         name=experiment.name,
         blobs=list(connection.scalars(files.distinct())),
@@ -186,6 +192,7 @@ def _note_remains(connection: Connection, experiment: Row[Any], round_ids: list[
         checkpoints=had,
         mirrored=not experiment.imported,
         scheduled=schedule_state(connection, experiment.id) is not None,
+        flow_run_ids=list(connection.scalars(flow_runs.distinct())),
     )
     connection.execute(row)
 

@@ -9,7 +9,7 @@ import os
 import socket
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -31,6 +31,7 @@ STORE_PATIENCE_SECONDS = 30.0
 _SCHEMA_LOCK = 0x4C494E30
 _STORE_LOCK = 0x4C494E33
 _SWEEP_LOCKS = 0x4C494E53
+_KEEPER_LOCKS = 0x4C494E3B
 _GRACE_SECONDS = 2.0  # Postgres needs a moment to notice that a killed holder is gone.
 
 
@@ -127,6 +128,40 @@ def sweeping(engine: Engine, name: str) -> Iterator[str]:
         identity = content_hash(connection.scalar(text(mark)))[:8]
         connection.commit()
         yield identity
+
+
+@contextmanager
+def keeping(engine: Engine, experiment_id: int, if_alone: Callable[[], None]) -> Iterator[None]:
+    """Keeps the experiment from being deleted, and holds up neither its writer nor other keepers.
+
+    If there is no other keeper, it first calls `if_alone`, during which none can come.
+    """
+    key = (_KEEPER_LOCKS, experiment_id)
+    with engine.connect() as connection:
+        connection.detach()
+        alone = try_lock(connection, 0, *key)
+        connection.execute(select(func.pg_advisory_lock_shared(*key)))
+        _holding(connection, experiment_id)
+        connection.commit()
+        if alone:
+            if_alone()
+            connection.execute(select(func.pg_advisory_unlock(*key)))
+            connection.commit()
+        yield
+
+
+@contextmanager
+def without_keepers(engine: Engine, experiment_id: int) -> Iterator[None]:
+    """Raises `Busy` if anyone is `keeping` the experiment, and lets none begin inside this block."""
+    with engine.connect() as connection:
+        connection.detach()
+        if not try_lock(connection, _GRACE_SECONDS, _KEEPER_LOCKS, experiment_id):
+            raise Busy(
+                f"An evaluation or audit of {_holding(connection, experiment_id).name} is running. "
+                "Wait for that to end, or cancel it in Prefect."
+            )
+        connection.commit()
+        yield
 
 
 def check_owner(connection: Connection, writer: Writer) -> None:

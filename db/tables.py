@@ -241,6 +241,7 @@ deletions = Table(
     required("checkpoints", ARRAY(Text), "Each checkpoint that it had, as ID:HASH."),
     required("mirrored", Boolean, "Whether MLflow may know it."),
     required("scheduled", Boolean, "Whether it had a schedule."),
+    required("flow_run_ids", ARRAY(Uuid), "Its flow runs in Prefect.", server_default="{}"),
     comment="A deleted experiment, until its files, schedule and MLflow runs are gone too.",
 )
 

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, func, select
 from lineal.db.tables import events
 
 _FRESH_STARTS = ("advanced", "rolled_back", "scheduled", "schedule_paused")
-_OUTCOMES = ("tick_done", "tick_failed", "tick_gated")
+_OUTCOMES = ("tick_done", "tick_failed", "tick_gated", "tick_stopped")
 
 
 def _since_fresh_start(connection: Connection, experiment_id: int, kind: str) -> list[str]:

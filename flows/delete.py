@@ -1,4 +1,4 @@
-"""Deletes an experiment: first its rows, in one transaction, and then its files, schedule and MLflow runs."""
+"""Deletes an experiment: first its rows, in one transaction, and then what is outside the database."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ from lineal.db.deletions import (
     unfinished_deletion,
     unheld_blobs,
 )
-from lineal.db.locks import freeing_files, locking, writing
+from lineal.db.locks import freeing_files, locking, without_keepers, writing
 from lineal.db.mirror import mirroring
 from lineal.db.rounds import get_experiment
 from lineal.flows.rename import close_dead_flows
@@ -44,6 +44,8 @@ class Deleted:
     """Checkpoint files and folders of snapshots. A file that another checkpoint shares stays."""
     bytes: int
     mlflow_runs: int
+    flow_runs: int
+    """The runs in Prefect that its rows name. Their tasks, logs and artifacts go with them."""
     schedule: bool
     """Whether it had a schedule."""
     dry_run: bool
@@ -91,6 +93,10 @@ def _remove_remains(remains: Row[Any], store: Store) -> None:
         from lineal.flows.schedule import drop_schedule  # Prefect is slow to import.
 
         drop_schedule(remains.name)
+    if remains.flow_run_ids:
+        from lineal.flows.history import remove_flow_runs
+
+        remove_flow_runs(remains.flow_run_ids)
     if remains.mirrored:
         remove_from_mlflow(
             remains.name, {str(key) for key in remains.run_keys}, remains.mlflow_run_ids, remains.checkpoints
@@ -101,14 +107,14 @@ def _remove_remains(remains: Row[Any], store: Store) -> None:
 
 @contextmanager
 def _transaction(experiment: Row[Any], *, dry_run: bool) -> Iterator[Connection]:
-    """Keeps out runs, and what could start to use the experiment's rounds: a new fork, or the mirror."""
+    """Keeps out runs, and what could start to use the rounds: an evaluation, a new fork, or the mirror."""
     if dry_run:
-        with locking(database(), experiment.id):
+        with locking(database(), experiment.id), without_keepers(database(), experiment.id):
             pass  # It is refused as the deletion would be. Held on, the lock would pass for the last run's.
         with database().connect() as connection:
             yield connection  # It is never committed.
         return
-    with writing(database(), experiment.id, "a deletion"):
+    with writing(database(), experiment.id, "a deletion"), without_keepers(database(), experiment.id):
         close_dead_flows(experiment.name)
         with mirroring(database(), experiment.id), freeing_files(database()) as connection:
             yield connection
@@ -116,7 +122,7 @@ def _transaction(experiment: Row[Any], *, dry_run: bool) -> Iterator[Connection]
 
 
 def delete(experiment: str, *, dry_run: bool = False) -> Deleted:
-    """Deletes the experiment's rows, checkpoint files, schedule and MLflow runs, without asking.
+    """Deletes the experiment's rows, checkpoint files, schedule, and runs in MLflow and Prefect, unasked.
 
     Rounds that a fork inherits stay, and become that fork's own. The call is refused while the experiment
     runs, and if another one rests on it in some other way. If it is interrupted, the same call finishes it.
@@ -155,6 +161,7 @@ def delete(experiment: str, *, dry_run: bool = False) -> Deleted:
         files=len(files),
         bytes=sum(files.values()),
         mlflow_runs=len(remains.mlflow_run_ids),
+        flow_runs=len(remains.flow_run_ids),
         schedule=remains.scheduled,
         dry_run=dry_run,
     )

@@ -4,13 +4,14 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from lineal.db.depgpo.epochs import credit_figures, read_batch
+from lineal.db.depgpo.epochs import credit_figures, read_batch, trajectory_fates
 from lineal.db.locks import Claim
 from lineal.db.policy.groups import Draw, training_figures
+from lineal.db.policy.tasks import demonstration_states
 from lineal.environments.terminal.images.bases import sandbox_identity
 from lineal.environments.terminal.sandbox.doctor import sandbox_problems
 from lineal.flows.devices import advising, device_report
-from lineal.flows.method import Component, RoundResult
+from lineal.flows.method import Component, Funnel, RoundResult
 from lineal.flows.policy_stages import SAMPLING, UPDATE, WARM_START
 from lineal.flows.shards import free_gpus, run_shards
 from lineal.methods.errors import InputError
@@ -113,6 +114,11 @@ def _evaluate(claim: Claim, checkpoint_id: int) -> None:
             _sample(claim, draw, shards, f"Shards of {split}")
         record_pass_rate(claim, split)
         report_pass_rate(claim, split)
+
+
+def funnel(connection: Connection, round_id: int) -> Funnel:
+    shown = demonstration_states(connection, round_id)
+    return {"demonstrations": shown, **trajectory_fates(connection, round_id)}
 
 
 def components(recipe: DepGPORecipe, number: int) -> list[Component]:

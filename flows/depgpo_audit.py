@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from lineal.environments.terminal.images.bases import stand_ins
 from lineal.environments.terminal.replays import necessary_steps, run_steps
 from lineal.environments.terminal.sandbox.doctor import sandbox_problems
 from lineal.environments.terminal.task import load_task, task_folders
+from lineal.flows.markdown import document, literal, table
 from lineal.lineage.depgpo.stored import depgpo_recipe, load_trajectory
 from lineal.methods.depgpo.advantages import AlgorithmSettings
 from lineal.methods.depgpo.audit import Counterfactuals, Findings, findings, necessary_share
@@ -158,7 +160,25 @@ def audit(
         ids = passing_trajectories(connection, [one.id for one in rounds], most)
     if not ids:
         raise InputError(f"{experiment} has no passing trajectory there, so there is nothing to audit.")
-    return _audit(_audit_trajectory, ids, revised.credit, revised.algorithm, workers)
+    from lineal.flows.measurements import measure_in_flow  # Prefect is slow to import.
+
+    work = partial(_audit, _audit_trajectory, ids, revised.credit, revised.algorithm, workers)
+    return measure_in_flow("audit", experiment, last, work, _described)
+
+
+def _described(found: Audit) -> str:
+    credited = (
+        (rules, f"{one.necessary:,}", f"{one.with_credit:,}", f"{one.fallbacks:,}")
+        for rules, one in found.rules.items()
+    )
+    ranked = (
+        (literal(one.rule), one.credit_rules or "", f"{one.weight_share:.1%}") for one in found.ranking.rules
+    )
+    return document(
+        f"Trajectories audited: {found.trajectories:,}. Left out: {len(found.left_out):,}.",
+        table(("Credit rules", "Necessary steps", "With credit", "Fallbacks"), credited),
+        table(("Advantage rule", "Credit rules", "Weight on necessary steps"), ranked),
+    )
 
 
 def audit_solutions(

@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Row
 
 from lineal.db.bulk import storable
+from lineal.db.depgpo.epochs import trajectory_fates
 from lineal.db.experiments import (
     Pinned,
     abandon_unfinished,
@@ -36,7 +38,6 @@ from lineal.db.rounds import (
     get_experiment,
     get_round,
     move_head,
-    record_event,
     rounds_of,
     set_round,
 )
@@ -45,6 +46,7 @@ from lineal.environments.terminal.images.bases import sandbox_identity
 from lineal.environments.terminal.replays import FAILED_DOWNLOAD
 from lineal.environments.terminal.sandbox.doctor import sandbox_problems
 from lineal.environments.terminal.task import task_folders
+from lineal.flows.measurements import fill_in_flow
 from lineal.flows.session import naming_outages
 from lineal.lineage.policy.evaluations import PolicyEvaluation, evaluation_report, record_figures
 from lineal.methods.errors import InputError, Outage
@@ -115,9 +117,15 @@ def evaluate_policy(
             groups = plan_tasks(connection, this, given)
             if this.state != "done":
                 set_round(connection, this.id, state="running", error=None, policy=storable(measured.label))
-                record_event(connection, experiment_id, "started", round_id=this.id)
-        with _recording_stops(writer, this):
-            stored = _sample(writer, this, measured, _plan(this, recipe, given), groups)
+        plan = _plan(this, recipe, given)
+        sample = partial(_sample, writer, this, measured, plan, groups)
+        try:
+            if this.state == "done" and all(one.stored for one in plan):
+                stored = sample()  # There is nothing to play, so Prefect need not start.
+            else:
+                stored = fill_in_flow("evaluation", this, writer, sample, trajectory_fates)
+        except Outage as error:
+            raise Outage(f"{error} Nothing is held against the policy: the same command resumes.") from error
     with reading() as connection:
         return evaluation_report(connection, get_round(connection, this.id), stored, FAILED_DOWNLOAD)
 
@@ -174,21 +182,6 @@ def _commit(writer: Writer) -> Iterator[Connection]:
     with database().begin() as connection:
         check_owner(connection, writer)
         yield connection
-
-
-@contextmanager
-def _recording_stops(writer: Writer, this: Round) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        cause = storable(masked(error)) or "Interrupted"
-        with suppress(Exception), _commit(writer) as connection:  # The user needs the first error.
-            if this.state != "done":
-                set_round(connection, this.id, state="stopped", error=cause)
-            record_event(connection, this.experiment_id, "stopped", cause, round_id=this.id)
-        if isinstance(error, Outage):
-            raise Outage(f"{error} Nothing is held against the policy: the same command resumes.") from error
-        raise
 
 
 def _plan(this: Round, recipe: TerminalRecipe, given: TaskSet) -> list[PlannedSample]:

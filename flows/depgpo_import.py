@@ -4,14 +4,16 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, Row
 
 from lineal.db.bulk import storable
+from lineal.db.depgpo.epochs import trajectory_fates
 from lineal.db.depgpo.imports import (
     import_figures,
     import_hash,
@@ -37,7 +39,6 @@ from lineal.db.rounds import (
     find_experiment,
     get_experiment,
     move_head,
-    record_event,
     set_round,
     unfinished_round,
 )
@@ -146,6 +147,7 @@ def import_trajectories(
     distinct = {one.recording.sha256: one for one in reversed(ranked)}
 
     # Imported late, so that bad input is reported without waiting for Prefect to load.
+    from lineal.flows.measurements import fill_in_flow
     from lineal.flows.session import naming_outages
 
     rule = recipe.algorithm.resolved.advantage
@@ -161,7 +163,10 @@ def import_trajectories(
             known = imported_hashes(connection, experiment.id)
             new = [one for key, one in sorted(distinct.items()) if key not in known]
             this = _open_round(connection, name, given, pinned, new)
-        failed = _fill_round(this, writer, new, index, workers) if this else []
+        failed = []
+        if this:
+            fill = partial(_fill_round, this, writer, new, index, workers)
+            failed = fill_in_flow("import", this, writer, fill, trajectory_fates)
     with reading() as connection:
         rows = origins_by_hash(connection, name, list(distinct))
     names = [field.name for field in fields(ImportedTrajectory)]
@@ -255,7 +260,6 @@ def _open_round(
     this, _ = open_round(connection, experiment, recipe, pinned)
     policy = _policy((one.recording.agent, one.recording.model) for one in new)
     set_round(connection, this.id, state="running", error=None, policy=policy)
-    record_event(connection, experiment.id, "started", round_id=this.id)
     return this
 
 
@@ -294,27 +298,20 @@ def _fill_round(
     with reading() as connection:
         rerunner = Rerunner(this.recipe, round_images(connection, this.id), workers)
     failed = []
-    try:
-        with (
-            closing(rerunner.run(_groups(new))) as groups,
-            progress("Trajectories run again", len(new)) as advance,
-        ):
-            for group in groups:
-                ran = [(one, outcome) for one, outcome in group if isinstance(outcome, Trajectory)]
-                if len(ran) < len(group):  # Advantages compare a whole group, so none of it is stored.
-                    failed += [_without_reward(one, outcome) for one, outcome in group]
-                else:
-                    with _commit(writer) as connection:
-                        source_id = register_source(connection, "tasks", index.identity, index.folder)
-                        write_round_images(connection, this.id, rerunner.images)
-                        store_imported_group(connection, this, source_id, ran)
-                advance(len(group))
-    except BaseException as error:
-        cause = storable(masked(error)) or "Interrupted"
-        with suppress(Exception), _commit(writer) as connection:  # The user needs the first error.
-            set_round(connection, this.id, state="stopped", error=cause)
-            record_event(connection, this.experiment_id, "stopped", cause, round_id=this.id)
-        raise
+    with (
+        closing(rerunner.run(_groups(new))) as groups,
+        progress("Trajectories run again", len(new)) as advance,
+    ):
+        for group in groups:
+            ran = [(one, outcome) for one, outcome in group if isinstance(outcome, Trajectory)]
+            if len(ran) < len(group):  # Advantages compare a whole group, so none of it is stored.
+                failed += [_without_reward(one, outcome) for one, outcome in group]
+            else:
+                with _commit(writer) as connection:
+                    source_id = register_source(connection, "tasks", index.identity, index.folder)
+                    write_round_images(connection, this.id, rerunner.images)
+                    store_imported_group(connection, this, source_id, ran)
+            advance(len(group))
     with _commit(writer) as connection:
         _close_round(connection, this)
     return failed

@@ -3,6 +3,7 @@
 import logging
 import os
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from prefect import Flow, flow, get_client
@@ -10,11 +11,14 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCre
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists
-from prefect.runtime import deployment
+from prefect.runtime import deployment, flow_run
 
 from lineal.flows.run import run
 from lineal.flows.session import prefect_session
 from lineal.workspace.services import WORK_POOL
+from lineal.workspace.settings import masking_errors
+
+RUN_FLOW = "lineal-run"
 
 
 def log_progress() -> None:
@@ -23,7 +27,13 @@ def log_progress() -> None:
         logging.getLogger("lineal").setLevel(logging.INFO)
 
 
-@flow(name="lineal-run", persist_result=False)
+def _run_name() -> str:
+    given = flow_run.parameters
+    name = given.get("name") or Path(given.get("recipe") or "").stem
+    return f"{name} run" if given.get("rounds") is None else f"{name} run to round {given['rounds']}"
+
+
+@flow(name=RUN_FLOW, flow_run_name=_run_name, persist_result=False)
 def run_experiment(
     recipe: str | None = None,
     name: str | None = None,
@@ -33,16 +43,16 @@ def run_experiment(
 ) -> None:
     """Creates or continues an experiment, as `lineal run` does."""
     log_progress()
-    run(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+    masking_errors(run)(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
 
 
-def create_work_pool() -> None:
-    """Creates Lineal's work pool, unless it exists."""
+def create_work_pool(pool: str = WORK_POOL) -> None:
+    """Creates a pool of process workers, unless there is one of that name."""
     from prefect.workers.process import ProcessWorker
 
     template = ProcessWorker.get_default_base_job_template()
     with prefect_session(), get_client(sync_client=True) as client, suppress(ObjectAlreadyExists):
-        client.create_work_pool(WorkPoolCreate(name=WORK_POOL, type="process", base_job_template=template))
+        client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
 
 
 def register(
@@ -52,17 +62,23 @@ def register(
     clock: CronSchedule | None = None,
     *,
     paused: bool = False,
+    pool: str = WORK_POOL,
 ) -> DeploymentResponse:
-    """Creates or replaces a deployment. It runs in this directory, where a recipe's own modules are found."""
-    create_work_pool()
+    """Creates or replaces a deployment.
+
+    In Lineal's own pool it runs in this directory, where a recipe's own modules are found. The workers of
+    another pool need not have that directory.
+    """
+    create_work_pool(pool)
+    here = {"prefect.deployments.steps.set_working_directory": {"directory": os.getcwd()}}
     with prefect_session(), get_client(sync_client=True) as client:
         made = client.create_deployment(
             client.create_flow(deployed),
             name,
             description=deployed.description,
             entrypoint=f"{deployed.fn.__module__}.{deployed.fn.__name__}",
-            pull_steps=[{"prefect.deployments.steps.set_working_directory": {"directory": os.getcwd()}}],
-            work_pool_name=WORK_POOL,
+            pull_steps=[here] if pool == WORK_POOL else [],
+            work_pool_name=pool,
             parameters=parameters,
             parameter_openapi_schema=deployed.parameters.model_dump_for_openapi(),
             schedules=[DeploymentScheduleCreate(schedule=clock)] if clock else [],

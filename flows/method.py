@@ -1,10 +1,14 @@
 """What a method provides to make rounds. Lineal supplies experiments, heads, resuming and schedules."""
 
 import importlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, cast
 
 from lineal.db.locks import Claim
 from lineal.recipes.base import Recipe
+
+Funnel = Mapping[str, Mapping[str, int]]
+"""What became of a round's data: for each kind of thing, such as "roots", the count of each outcome."""
 
 
 class Component(NamedTuple):
@@ -26,7 +30,8 @@ class Method(Protocol):
     """The module that a recipe class names in `FLOWS`.
 
     The round functions run inside a Prefect flow. They are called again after any interruption, and must then
-    skip what is stored.
+    skip what is stored. The module may also have `funnel(connection, round_id)`, which gives a `Funnel` for
+    the round's report in Prefect.
     """
 
     def components(self, recipe: Any, number: int) -> list[Component]:

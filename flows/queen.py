@@ -3,15 +3,18 @@
 The rounds import their tasks late, so that bad input is refused without waiting for torch and Prefect.
 """
 
+from sqlalchemy import Connection
+
 from lineal.db.locks import Claim
+from lineal.db.queen import datasets
 from lineal.flows.devices import advising
-from lineal.flows.method import RoundResult
+from lineal.flows.method import Funnel, RoundResult
 from lineal.flows.queen_estimates import CURRICULUM, GENERATION, ROUNDS, SEEDING, estimate
 from lineal.flows.queen_inputs import components
 from lineal.methods.hashing import content_hash
 from lineal.recipes.queen import QueenRecipe
 
-__all__ = ["components", "estimate", "first_round", "next_round"]
+__all__ = ["components", "estimate", "first_round", "funnel", "next_round"]
 
 
 def first_round(claim: Claim) -> RoundResult:
@@ -79,6 +82,10 @@ def next_round(claim: Claim) -> RoundResult:
     with advising(recipe, ROUNDS):
         checkpoint = training.train_next(claim)
     return _evaluated(claim, checkpoint, dataset)
+
+
+def funnel(connection: Connection, round_id: int) -> Funnel:
+    return {"roots": datasets.funnel(connection, round_id)}
 
 
 def _evaluated(claim: Claim, checkpoint: int, dataset: str) -> RoundResult:

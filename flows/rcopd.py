@@ -3,11 +3,15 @@
 import math
 from typing import Any
 
+from sqlalchemy import Connection
+
 from lineal.db.locks import Claim
 from lineal.db.policy.groups import Draw
+from lineal.db.policy.tasks import demonstration_states
 from lineal.db.rcopd.chains import chain_figures
+from lineal.db.rcopd.listings import count_endings
 from lineal.flows.devices import Demand, Stage, advising, device_report
-from lineal.flows.method import Component, RoundResult
+from lineal.flows.method import Component, Funnel, RoundResult
 from lineal.flows.policy_stages import SAMPLING, UPDATE, WARM_START
 from lineal.flows.shards import free_gpus, run_shards
 from lineal.methods.errors import InputError
@@ -104,6 +108,13 @@ def _evaluate(claim: Claim, checkpoint_id: int) -> None:
     for split in recipe_of(claim, RCOPDRecipe).evaluation.splits:
         _sample(claim, Draw(split, 1), checkpoint_id, f"Shards of {split}")
         epochs.record_accuracy(claim, split)
+
+
+def funnel(connection: Connection, round_id: int) -> Funnel:
+    found = {"demonstrations": demonstration_states(connection, round_id)}
+    for (split, ending), count in count_endings(connection, round_id).items():
+        found.setdefault(f"{split} chains", {})[ending] = count
+    return found
 
 
 def _diagnoser(recipe: RCOPDRecipe) -> Component:

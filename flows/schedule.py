@@ -1,7 +1,8 @@
 """A schedule is a Prefect deployment. Each of its flow runs, called a tick, adds a round to the head."""
 
 import logging
-from contextlib import ExitStack
+import re
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -16,7 +17,7 @@ from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.server.schemas import schedules as server_schedules
-from prefect.states import Completed, Failed
+from prefect.states import Cancelled, Completed, Failed
 from prefect.utilities.asyncutils import run_coro_as_sync
 from sqlalchemy import Row
 
@@ -25,19 +26,23 @@ from lineal.db.locks import Busy, Writer
 from lineal.db.rounds import experiment_names, get_experiment, record_event, refuse_imported
 from lineal.db.ticks import fruitless_ticks, last_tick, ticked_since, unanswered_collapse
 from lineal.flows.deployments import log_progress, register, run_experiment
+from lineal.flows.flow_runs import Cancellation, cause_of, was_asked_for
+from lineal.flows.history import remove_flow_runs
+from lineal.flows.reports import announce
 from lineal.flows.rounds import advance, holding
 from lineal.flows.run import refuse_edited
 from lineal.flows.session import prefect_session
 from lineal.methods.errors import InputError
 from lineal.recipes.loading import revise_recipe
 from lineal.workspace.database import database, has_database, reading, reopen_database
-from lineal.workspace.services import start_worker
-from lineal.workspace.settings import masked
+from lineal.workspace.services import WORK_POOL, start_worker
+from lineal.workspace.settings import masked, masking_errors
 
 log = logging.getLogger(__name__)
 
 _FLOW = "lineal-tick"
 _SUFFIX = "-schedule"
+_POOL_NAME = re.compile(r"(?!prefect)[a-z0-9][a-z0-9._-]{0,99}", re.IGNORECASE | re.ASCII)
 _COPIED = (
     *("description", "entrypoint", "pull_steps", "parameter_openapi_schema", "paused", "tags"),
     *("work_pool_name", "work_queue_name", "job_variables"),
@@ -58,6 +63,8 @@ class Schedule:
     """The round after which the schedule pauses."""
     last_event: str | None
     last_event_at: datetime | None
+    pool: str | None
+    """The Prefect work pool whose workers run its rounds."""
 
 
 def _load(name: str) -> tuple[Row[Any], int]:
@@ -130,13 +137,27 @@ def _skip(name: str, reason: object) -> State[Any]:
     return Completed(name="Skipped", message=str(reason))
 
 
-def _make_round(name: str, writer: Writer) -> State[Any]:
-    _record(name, "tick_started")  # Before the work, so that a tick whose process is killed counts too.
+def _refuse_edited(experiment: Row[Any], number: int) -> None:
     try:
-        refuse_edited(_load(name)[0])
+        refuse_edited(experiment)
+    except InputError as error:
+        announce(experiment.name, number, error)
+        raise
+
+
+def _make_round(name: str, writer: Writer, run: FlowRun) -> State[Any]:
+    _record(name, "tick_started")  # Before the work, so that a tick whose process is killed counts too.
+    experiment, number = _load(name)
+    with suppress(Exception), get_client(sync_client=True) as client:  # A name is not worth a round.
+        client.set_flow_run_name(run.id, f"{name} tick for round {number}")
+    try:
+        _refuse_edited(experiment, number)
         made = advance(name, writer)
-    except Exception as error:
-        _record(name, "tick_failed", str(error) or type(error).__name__)
+    except BaseException as error:
+        with suppress(Exception):  # The database may be what failed, and the user needs the first error.
+            _record(name, "tick_stopped" if was_asked_for(error) else "tick_failed", cause_of(error))
+        if isinstance(error, Cancellation):
+            return Cancelled(message=cause_of(error))
         raise
     if made.state == "gated":
         _record(name, "tick_gated", made.error)
@@ -160,7 +181,7 @@ def tick(experiment: str) -> State[Any]:
         if reason := _reason_to_skip(experiment, context.flow_run):
             return _skip(experiment, reason)
         stack.callback(_pause_if_due, experiment, context.flow_run)
-        return _make_round(experiment, writer)
+        return masking_errors(_make_round)(experiment, writer, context.flow_run)
 
 
 def _cron_schedule(cron: str, timezone: str) -> CronSchedule:
@@ -215,30 +236,50 @@ def _described(name: str, deployment: DeploymentResponse) -> Schedule:
         last_round=experiment.recipe["rounds"],
         last_event=event and f"{event.kind}: {event.detail}".removesuffix(": "),
         last_event_at=event and event.happened_at,
+        pool=deployment.work_pool_name,
     )
 
 
 def schedule(
-    experiment: str, cron: str, *, rounds: int | None = None, timezone: str = "UTC", worker: bool = True
+    experiment: str,
+    cron: str,
+    *,
+    rounds: int | None = None,
+    timezone: str = "UTC",
+    worker: bool = True,
+    pool: str | None = None,
 ) -> Schedule:
     """Adds a round to the experiment at each tick of `cron`, and pauses at round `rounds`.
 
     Calling it again replaces or resumes the schedule, even during a round. Set `worker` to False if another
-    machine runs the rounds.
+    machine runs the rounds. `pool` is the Prefect work pool: by default the one that the schedule has, or
+    else `lineal`. No worker is started for any other.
     """
     clock = _cron_schedule(cron, timezone)
+    if pool is not None and not _POOL_NAME.fullmatch(pool):
+        raise InputError(
+            f"{pool!r} cannot name a work pool. Use up to 100 letters, digits, '.', '_' and '-', and do not "
+            "begin with 'prefect'."
+        )
     finished = _prepare(experiment, rounds)
     with prefect_session():
+        earlier = _deployment(experiment)
+        pool = pool or (earlier.work_pool_name if earlier else None) or WORK_POOL
         _record(experiment, "scheduled", f"{cron} ({timezone})")
         made = register(
-            tick, f"{experiment}{_SUFFIX}", {"experiment": experiment}, clock, paused=bool(finished)
+            tick,
+            f"{experiment}{_SUFFIX}",
+            {"experiment": experiment},
+            clock,
+            paused=bool(finished),
+            pool=pool,
         )
     if finished:
         _record(experiment, "schedule_paused", finished)
         log.warning(
             "%s So the schedule is paused from the start. Raise the last round with --rounds.", finished
         )
-    elif worker:
+    elif worker and pool == WORK_POOL:
         start_worker()
     return _described(experiment, made)
 
@@ -279,7 +320,7 @@ def resume_schedule(experiment: str, *, rounds: int | None = None, worker: bool 
                 client.update_deployment_schedule(deployment.id, one.id, active=True)
             client.resume_deployment(deployment.id)
         resumed = _described(experiment, _existing(experiment))
-    if worker and not finished:
+    if worker and not finished and resumed.pool == WORK_POOL:
         start_worker()
     return resumed
 
@@ -298,9 +339,13 @@ def pause_if_active(name: str, reason: str) -> bool:
 
 
 def drop_schedule(name: str) -> None:
-    """Removes the schedule of an experiment that is deleted, if there is one."""
+    """Removes the schedule of an experiment that is deleted, if there is one, with all its ticks."""
     with prefect_session(), get_client(sync_client=True) as client:
         if deployment := _deployment(name):
+            client.pause_deployment(deployment.id)
+            its_own = filters.DeploymentFilter(id=filters.DeploymentFilterId(any_=[deployment.id]))
+            while ticks := client.read_flow_runs(deployment_filter=its_own):
+                remove_flow_runs([one.id for one in ticks])
             client.delete_deployment(deployment.id)
 
 

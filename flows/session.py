@@ -92,9 +92,12 @@ def _in_states(tags: list[str], states: list[StateType]) -> filters.FlowRunFilte
     )
 
 
-def mark_crashed(experiment: Row[Any]) -> None:
-    """Marks the experiment's active flow runs as crashed. Hold its lock, so that none is really running."""
-    tag = [experiment_tag(experiment)]
+def mark_crashed(experiment: Row[Any], own_tag: str | None = None) -> None:
+    """Marks the experiment's active flow runs as crashed. Hold its lock, so that none is really running.
+
+    With `own_tag`, it marks the runs that have this tag instead, under whichever lock guards those.
+    """
+    tag = [own_tag or experiment_tag(experiment)]
     state: State[Any] = Crashed(message="Its process ended without a word.")
     tasks = filters.TaskRunFilter(
         tags=filters.TaskRunFilterTags(all_=tag),

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from prefect import Task
+from prefect import State, Task
+from prefect.client.schemas import TaskRun
 
 from lineal.db.locks import Claim
 from lineal.flows.runners import Call, Ending, LocalProcesses, Runner, WorkerLost
@@ -58,16 +59,18 @@ def run_shards(
     done = done_shards(claim, stage)
     if len(done) >= count:
         return
+    retried = task.with_options(retries=settings.retries, retry_condition_fn=_after_outage)
+    waiting = deque((claim, number, *arguments) for number in range(count) if number not in done)
     with progress(title, count, len(done)) as advance:
-        for retries_left in range(settings.retries, -1, -1):
-            waiting = deque((claim, number, *arguments) for number in range(count) if number not in done)
-            fault = _attempt(_runner.get(Runner()).run(task, waiting), waiting, stage, advance)
-            if fault is None:
-                return
-            if not (isinstance(fault, Outage) and retries_left):
-                raise fault
-            log.warning("%s Trying again.", fault)
-            done = done_shards(claim, stage)
+        if fault := _attempt(_runner.get(Runner()).run(retried, waiting), waiting, stage, advance):
+            raise fault
+
+
+def _after_outage(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+    """Prefect asks this of a failed shard that has retries left. Any other error would only come again."""
+    if outage := isinstance(state.data, Outage):
+        log.warning("%s Trying again.", state.data)
+    return outage
 
 
 def _attempt(

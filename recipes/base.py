@@ -22,7 +22,7 @@ class RunnerSettings(Settings):
     gpus: float = Field(0, ge=0, le=65_536)
     """GPUs that each worker asks Ray for."""
     retries: int = Field(2, ge=0, le=10**9)
-    """The error budget: how often a stage is tried again after an outage before the round stops."""
+    """The error budget: how often a shard is tried again after an outage before the round stops."""
 
     @property
     def uses_workers(self) -> bool:

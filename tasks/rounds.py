@@ -13,6 +13,7 @@ from lineal.db.rounds import Round, get_round
 from lineal.db.training_runs import mark_shard, marked_shards
 from lineal.recipes.base import Recipe
 from lineal.workspace.database import database, reading
+from lineal.workspace.settings import masking_errors
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +23,7 @@ AnyRecipe = TypeVar("AnyRecipe", bound=Recipe)
 def round_task(function: Callable[P, R]) -> Task[P, R]:
     """A Prefect task that keeps no cache and no result, since Lineal's tables say what is done."""
     name = function.__name__.replace("_", "-")
-    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(function)
+    return task(name=name, cache_policy=NO_CACHE, persist_result=False)(masking_errors(function))
 
 
 def load_round(claim: Claim) -> Round:

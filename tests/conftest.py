@@ -21,7 +21,7 @@ SWITCHES = ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LI
 MEMORY = "/dev/shm"
 EXPERIMENTS = {"queen", "depgpo"}
 """The fixtures that a worker takes long to build."""
-SLOW_FILES = ("test_faults.py", "test_release.py", "test_schedule.py", "test_wheel.py")
+SLOW_FILES = ("test_faults.py", "test_prefect.py", "test_release.py", "test_schedule.py", "test_wheel.py")
 """They start early, since one that came last would leave the other worker idle for a minute."""
 
 

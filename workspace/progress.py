@@ -41,6 +41,11 @@ class Count:
 _counts: ContextVar[list[Count]] = ContextVar("counts")
 
 
+def open_counts() -> list[Count]:
+    """The list that the enclosing `counting` keeps, or else a new one."""
+    return _counts.get([])
+
+
 @contextmanager
 def counting(counts: list[Count]) -> Iterator[None]:
     """Keeps the open bars of this block in `counts`, outermost first, for another thread to read."""
@@ -82,7 +87,7 @@ def progress(description: str, total: int | None, done: int = 0) -> Iterator[Cal
     started = time.monotonic()
     said = started
     count = Count(description, total, done)
-    counts = _counts.get([])
+    counts = open_counts()
     with _display() as display:
         bar = display.add_task(description, total=total, completed=done)
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 from lineal.workspace.daemons import Daemon, exclusively, stop_open_pages
 from lineal.workspace.database import reopen_database
@@ -78,8 +79,7 @@ def start_lineage_pages() -> None:
     daemon.wait_until(lambda: daemon.serves("/style.css"))
 
 
-def addresses() -> dict[str, str | None]:
-    """Where each service's pages are, or None if they are not up."""
+def _roots() -> dict[str, str | None]:
     workspace = current_workspace()
     shared_mlflow = workspace.mlflow_url if (workspace.mlflow_url or "").startswith("http") else None
     return {
@@ -90,13 +90,38 @@ def addresses() -> dict[str, str | None]:
     }
 
 
+def addresses() -> dict[str, str | None]:
+    """What links to each service's pages begin with, or None if they are not up."""
+    found = _roots()
+    has_login = not current_workspace().prefect_url or os.environ.get("PREFECT_API_AUTH_STRING")
+    if found["prefect"] and has_login:
+        found["prefect"] += "/v2"  # Prefect's older pages show a visitor who is signed out only a 404.
+    return found
+
+
+def lasting_address(name: str) -> str | None:
+    """Where the pages of "lineage" or "mlflow" are, or will be after `lineal up`. It holds no password.
+
+    Others read a shared Prefect, so pages that this host has not started get no address then.
+    """
+    workspace = current_workspace()
+    if found := _roots()[name]:
+        url = urlsplit(found)
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path.rstrip('/')}"
+    if workspace.prefect_url or (name == "mlflow" and workspace.mlflow_url):
+        return None
+    daemon = Daemon(workspace, "ui" if name == "lineage" else name)
+    with exclusively(workspace, daemon.name):
+        return f"http://127.0.0.1:{daemon.port()}"
+
+
 def _entrances() -> dict[str, str]:
     """The addresses to give a user: the workspace's own with their token, shared ones without a password."""
     workspace = current_workspace()
     guarded = ("lineage",) if workspace.mlflow_url else ("lineage", "mlflow")
     return {
         name: with_token(workspace, url) if name in guarded else masked(url)
-        for name, url in addresses().items()
+        for name, url in _roots().items()
         if url
     }
 

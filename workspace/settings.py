@@ -1,11 +1,17 @@
 """Where a workspace is, and which of its parts are switched to shared services."""
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from lineal.methods.errors import InputError
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 QUIET = {
     "DO_NOT_TRACK": "true",
@@ -23,6 +29,28 @@ _PASSWORDS = re.compile(r"(?<=://)([^:/@\s]*:)\S*(?=@)|((?:password|secret|token
 def masked(text: object) -> str:
     """The text with the passwords in its URLs hidden."""
     return _PASSWORDS.sub(lambda match: f"{match[1] or match[2]}***", str(text))
+
+
+def _mask(error: BaseException) -> None:
+    """Hides the passwords in the message of an error, and of those that led to it."""
+    chain = [error]
+    for one in chain:
+        one.args = tuple(masked(part) if isinstance(part, str) else part for part in one.args)
+        chain += [cause for cause in (one.__cause__, one.__context__) if cause and cause not in chain]
+
+
+def masking_errors(function: Callable[P, R]) -> Callable[P, R]:
+    """For a flow or a task, whose errors Prefect copies into its states, events and logs."""
+
+    @functools.wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            _mask(error)
+            raise
+
+    return call
 
 
 @dataclass(frozen=True)

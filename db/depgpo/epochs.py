@@ -34,6 +34,24 @@ def credit_figures(connection: Connection, round_id: int, batch: int | None) -> 
     return aggregate(connection, columns, round_id, "train", batch)
 
 
+def trajectory_fates(connection: Connection, round_id: int) -> dict[str, dict[str, int]]:
+    """For each split, counts the trajectories by what became of them, commonest first."""
+    query = """
+        SELECT g.split, CASE WHEN t.error IS NOT NULL THEN 'error'
+                             WHEN g.replaced THEN 'replaced in a flat group'
+                             ELSE CASE WHEN t.reward > 0 THEN 'rewarded' ELSE 'not rewarded' END ||
+                                  CASE WHEN k.trajectory_id IS NULL THEN ''
+                                       ELSE ' with ' || coalesce(k.fallback, 'redistributed credit') END
+                        END, count(*)
+        FROM groups g JOIN trajectories t ON t.group_id = g.id
+        LEFT JOIN trajectory_credits k ON k.trajectory_id = t.id
+        WHERE g.round_id = :round GROUP BY 1, 2 ORDER BY 1, 3 DESC, 2"""
+    found: dict[str, dict[str, int]] = {}
+    for split, fate, count in connection.execute(text(query), {"round": round_id}):
+        found.setdefault(f"{split} trajectories", {})[fate] = count
+    return found
+
+
 def epoch_hash(connection: Connection, round_id: int) -> str:
     """Hashes the tasks, tokens, rewards and advantages of each batch. Row ids do not affect it."""
     query = """

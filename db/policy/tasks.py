@@ -151,5 +151,10 @@ def records_hash(records: Iterable[Sequence[Any]]) -> str:
     return digest.hexdigest()
 
 
+def demonstration_states(connection: Connection, round_id: int) -> dict[str, int]:
+    query = "SELECT state, count(*) FROM demonstrations WHERE round_id = :round GROUP BY 1 ORDER BY 2 DESC, 1"
+    return dict(connection.execute(text(query), {"round": round_id}).all())
+
+
 def demonstrations_hash(connection: Connection, round_id: int) -> str:
     return records_hash(kept_demonstrations(connection, round_id))

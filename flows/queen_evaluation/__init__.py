@@ -1,7 +1,7 @@
 """The paper's evaluation of one checkpoint: what `lineal eval` does.
 
-It takes no lock and moves no head. Answers, searches, the judge's calls and games are stored as they come, so
-it goes on where it stopped, and a second run only reads.
+It moves no head, and the experiment may train meanwhile. Answers, searches, the judge's calls and games are
+stored as they come, so it goes on where it stopped, and a second run measures nothing again.
 """
 
 import os
@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 from lineal.db.checkpoints import get_checkpoint
 from lineal.db.rounds import Round, get_round
 from lineal.environments.chess.files import check_file
+from lineal.flows.markdown import document, literal
 from lineal.flows.queen_evaluation.position_sets import PositionSet, file_sets, held_out_sets
 from lineal.methods.errors import InputError
+from lineal.methods.statistics import Estimate
 from lineal.recipes.keys import flatten, within
 from lineal.recipes.queen import FILE_KINDS
 from lineal.tasks.queen.players import Checkpoint, stored_checkpoint
@@ -148,7 +150,8 @@ def evaluate(
     report = Evaluation(checkpoint.name, this.id, checkpoint.recipe.held_out.nodes)
     decodings = (False, True) if legal else (False,)
 
-    # These import torch, which bad input should not wait for.
+    # These import torch and Prefect, which bad input should not wait for.
+    from lineal.flows.measurements import measure_in_flow
     from lineal.flows.queen_evaluation.strength import opponent_identities, strength
     from lineal.flows.queen_evaluation.substantiation import check_judge
     from lineal.workspace.mirror import try_mirror
@@ -157,23 +160,43 @@ def evaluate(
         opponent_identities(checkpoint.recipe)
     if checkpoint.recipe.judge and "coherence" in parts:
         check_judge(this.id, checkpoint.recipe.judge)
-    if parts - {"strength"}:
-        sets = file_sets(this.id, paths, count) if paths else held_out_sets(this.id)
-        report.sets = [Positions(item.name, item.origin, len(item.fens), item.left_out) for item in sets]
-        if not any(item.fens for item in sets):
-            raise InputError(f"{checkpoint.name} has trained on every one of those positions. Give others.")
-        for chosen in (item for item in sets if item.fens):
-            _measure_set(report, checkpoint, chosen, parts, decodings, judged, references, raw=raw)
-    if "strength" in parts:
-        played = [strength(this, checkpoint, legal=held) for held in decodings]
-        report.strength = [found for found, _ in played]
-        if pgn:
-            texts = (
-                game.pgn(f"{checkpoint.name} ({found.player})") for found, games in played for game in games
-            )
-            _write_pgn(pgn, "".join(texts))
-    try_mirror(this.experiment)
-    return report
+
+    def measure() -> Evaluation:
+        if parts - {"strength"}:
+            sets = file_sets(this.id, paths, count) if paths else held_out_sets(this.id)
+            report.sets = [Positions(item.name, item.origin, len(item.fens), item.left_out) for item in sets]
+            if not any(item.fens for item in sets):
+                raise InputError(
+                    f"{checkpoint.name} has trained on every one of those positions. Give others."
+                )
+            for chosen in (item for item in sets if item.fens):
+                _measure_set(report, checkpoint, chosen, parts, decodings, judged, references, raw=raw)
+        if "strength" in parts:
+            played = [strength(this, checkpoint, legal=held) for held in decodings]
+            report.strength = [found for found, _ in played]
+            if pgn:
+                named = ((game, found.player) for found, games in played for game in games)
+                _write_pgn(pgn, "".join(game.pgn(f"{checkpoint.name} ({player})") for game, player in named))
+        try_mirror(this.experiment)
+        return report
+
+    return measure_in_flow("evaluation", reference.partition("@")[0], this, measure, _described)
+
+
+def _described(report: Evaluation) -> str:
+    from lineal.flows.reports import metrics_table
+
+    sections = [
+        *((f"{one.player} on {one.positions}", one.metrics) for one in report.substantiation),
+        *(
+            (f"Model-labelled coherence of {one.player} on {one.positions}", one.scores)
+            for one in report.coherence
+        ),
+    ]
+    for one in report.strength:
+        rating = Estimate(one.rating.rating, one.rating.low, one.rating.high, one.rating.games)
+        sections.append((f"Strength of {one.player}", {"rating": rating}))
+    return document(*(document(f"### {literal(title)}", metrics_table(found)) for title, found in sections))
 
 
 def _measure_set(

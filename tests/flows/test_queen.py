@@ -17,6 +17,7 @@ from lineal.tasks.queen.searches import stored_engine
 from lineal.workspace.mirror import mlflow_client
 from tests import tiny
 from tests.lc0_networks import write_tower
+from tests.prefect_runs import artifacts
 
 
 def random_game(chance, plies):
@@ -170,6 +171,10 @@ def test_ids_link_postgres_prefect_and_mlflow(queen, sql):
     with prefect_session(), get_client(sync_client=True) as prefect:
         flow_run = prefect.read_flow_run(row["prefect_flow_run_id"])
     assert (flow_run.name, flow_run.state.is_completed()) == (f"{queen} round 1", True)
+    report = artifacts(flow_run.id)["markdown"].data
+    funnel = sql(f"SELECT outcome, roots FROM round_funnel WHERE round_id = {row['round_id']}")
+    assert funnel and all(f"| roots | {one['outcome']} | {one['roots']} |" in report for one in funnel)
+    assert "| no_mistake |" in report and f"/#/runs/{row['mlflow_run_id']})" in report
     mlflow = mlflow_client()
     run, version = mlflow.get_run(row["mlflow_run_id"]), mlflow.get_model_version_by_alias(queen, "pawn-2")
     assert run.data.tags["prefect.flow_run_id"] == str(flow_run.id)

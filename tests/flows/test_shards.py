@@ -18,9 +18,13 @@ def test_a_shard_that_runs_twice_is_no_fault_and_is_stored_once(sql, tmp_path):
     assert stored(sql, claim, "a") == ([0, 1, 2], {os.getpid()})
 
 
-def test_outages_are_tried_again_within_the_budget(sql, tmp_path):
+def test_prefect_tries_outages_again_within_the_budget(sql, tmp_path):
     with toy_round(retries=1) as (claim, in_flow):
-        in_flow(lambda: toy_stage(claim, "a", 3, tmp_path, {1: ["outage"]}))
+        with tags(f"{claim.round_id}-a"):
+            in_flow(lambda: toy_stage(claim, "a", 3, tmp_path, {1: ["outage"]}))
+        assert sorted(run.run_count for run in completed_in_prefect(claim, "a", 3)) == [1, 1, 2]
+        with pytest.raises(InputError, match="has changed"):
+            in_flow(lambda: toy_stage(claim, "c", 1, tmp_path, {0: ["bad input"]}))
         with pytest.raises(Outage, match="engine is away"):
             in_flow(lambda: toy_stage(claim, "b", 3, tmp_path, {1: ["outage"] * 2}))
     assert stored(sql, claim, "a")[0] == [0, 1, 2]
@@ -35,10 +39,10 @@ def completed_in_prefect(claim, stage, expected):
     )
     with get_client(sync_client=True) as client:
         for _ in range(300):
-            if (count := len(client.read_task_runs(task_run_filter=tagged))) >= expected:
+            if len(found := client.read_task_runs(task_run_filter=tagged)) >= expected:
                 break
             time.sleep(0.1)
-    return count
+    return found
 
 
 def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, monkeypatch):
@@ -56,7 +60,7 @@ def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, m
 
     with toy_round(workers=2) as (claim, in_flow):
         in_flow(stages)
-        assert completed_in_prefect(claim, "c", 6) == 6
+        assert len(completed_in_prefect(claim, "c", 6)) == 6
     assert not any("create_app" in " ".join(child.cmdline()) for child in psutil.Process().children())
     (first, _), (second, before), (third, after) = (stored(sql, claim, stage) for stage in "abc")
     assert (first, second, third) == ([*range(4)], [*range(6)], [*range(6)])

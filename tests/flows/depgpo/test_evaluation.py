@@ -22,6 +22,7 @@ from lineal.tasks.policy.stored_demonstrations import read_experiment
 from lineal.tasks.policy.task_sets import read_task
 from tests.environments.terminal.making import write_task
 from tests.flows.depgpo.parts import rounds
+from tests.prefect_runs import artifacts, flow_run
 from tests.standin import DOWN, HANG, TOO_LONG, Answer, Fault, StandIn
 
 KEY = "sk-a-key-of-some-length"
@@ -124,6 +125,12 @@ def test_it_gives_pass_at_k_over_tasks_and_an_outage_costs_no_sample(lineal, rep
     assert {row["task"]: (row["samples"], row["passed"]) for row in rows} == {
         k: (3, n) for k, n in PASSES.items()
     }
+
+
+def test_it_is_a_flow_run_with_a_report(report):
+    run = flow_run(api.status(report["experiment"]).rounds[0].prefect_flow_run_id)
+    assert (run.name, run.state.is_completed()) == (f"{report['experiment']} evaluation round 0", True)
+    assert "| test trajectories | rewarded" in artifacts(run.id)["markdown"].data
 
 
 def test_credit_replay_audit_and_the_pages_work(lineal, report, client):

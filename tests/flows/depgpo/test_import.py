@@ -1,6 +1,7 @@
 """`lineal import`, and every command on what it stored."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from tests.environments.terminal.images.registry import running_registry
 from tests.environments.terminal.images.test_pulls import layer
 from tests.environments.terminal.making import write_task
 from tests.environments.terminal.transcripts.recording import call, keys, step, user, write_json, write_trial
+from tests.prefect_runs import artifacts, flow_run, last_measurement
 from tests.web.hostile import MARKUP
 
 SORTS = "Sort /data/x7/in.csv into out.txt."
@@ -127,6 +129,23 @@ def test_status_replay_and_audit_work(lineal, sql, report, ids):
     assert [row["necessary"] for row in needed] == [False, False, True]
     assert lineal("impact", "imported", "--task", "sort", "--json").json["rows"] == 0
     assert lineal("workspace", "prune", "imported", "--weights", 1, "--json").json["parts"] == []
+
+
+def test_an_import_its_audit_and_an_epoch_are_flow_runs_with_reports(report, smoke, sql):
+    def counted(run_id):
+        rows = re.findall(r"trajectories \| [^|]+ \| (\d+) ", artifacts(run_id)["markdown"].data)
+        return sum(map(int, rows))
+
+    for name, title in (("imported", "import round"), (smoke, "round")):
+        last = api.status(name).rounds[-1]
+        [stored] = sql(f"""SELECT count(*) FROM trajectories t JOIN groups g ON g.id = t.group_id
+                           WHERE round_id = {last.id}""")
+        assert flow_run(last.prefect_flow_run_id).name == f"{name} {title} {last.number}"
+        assert counted(last.prefect_flow_run_id) == stored["count"] > 0
+    audited = api.audit("imported", most=1)
+    run_id = last_measurement(sql, "imported")
+    assert flow_run(run_id).name == "imported audit of round 0" and flow_run(run_id).state.is_completed()
+    assert f"Trajectories audited: {audited.trajectories}." in artifacts(run_id)["markdown"].data
 
 
 def test_the_pages_show_it_and_its_text_stays_text(client, ids):

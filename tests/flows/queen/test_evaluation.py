@@ -7,6 +7,7 @@ import pytest
 from lineal.flows.queen_evaluation import evaluate
 from lineal.models.queen.model import QueenModel
 from tests import tiny
+from tests.prefect_runs import artifacts, flow_run, last_measurement
 from tests.standin import DOWN, StandIn
 
 DATA = Path(__file__).parents[4] / "shared/data/chess"
@@ -25,6 +26,14 @@ def values(report):
         for row in report["substantiation"]
         for name, figure in row["metrics"].items()
     }
+
+
+def test_it_is_a_flow_run_with_a_report(queen, sql):
+    found = evaluate(f"{queen}@1", only=["substantiation"], raw=True)
+    run = flow_run(last_measurement(sql, queen))
+    assert (run.name, run.state.is_completed()) == (f"{queen} evaluation of round 1", True)
+    value = found.substantiation[0].metrics["no_mistake"].value
+    assert f"| no_mistake | {value:.4g} |" in artifacts(run.id)["markdown"].data
 
 
 def test_held_out_results_are_the_rounds_own_and_shadow_nothing(lineal, queen, no_weights):

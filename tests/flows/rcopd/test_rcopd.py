@@ -19,6 +19,7 @@ from lineal.methods.rcopd.problems import last_box
 from lineal.recipes.loading import load_recipe
 from lineal.workspace.database import database
 from tests import tiny
+from tests.prefect_runs import artifacts
 from tests.standin import Fault, StandIn
 
 NAME = "repairs"
@@ -66,6 +67,14 @@ def test_an_epoch_repairs_attempts_and_reports_its_fallbacks(smoke, lineal, sql)
     assert [row["version_id"] for row in updates] == [None, *(row["update_id"] for row in updates[:2])]
     assert all(row["teacher_id"] == row["student_id"] and row["tokenizer_hash"] for row in updates)
     assert sum(row["tokens"] for row in updates) == sum(row["taught_tokens"] for row in trained)
+
+
+def test_the_report_in_prefect_counts_the_chains(smoke, sql):
+    rows = sql(f"""SELECT prefect_flow_run_id AS run, split, ending, count(*) FROM experiment_rounds
+                   JOIN chains USING (round_id) WHERE experiment = '{smoke}' AND round_number = 1
+                   GROUP BY 1, 2, 3""")
+    report = artifacts(rows[0]["run"])["markdown"].data
+    assert all(f"| {one['split']} chains | {one['ending']} | {one['count']} |" in report for one in rows)
 
 
 def test_it_replays_and_shows_what_other_settings_would_change(repaired, lineal, sql):

@@ -1,0 +1,28 @@
+"""Removes flow runs from Prefect, with their tasks, logs and artifacts."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas import filters
+from prefect.exceptions import ObjectNotFound
+
+from lineal.flows.session import prefect_connection
+
+_AT_ONCE = 100
+
+
+def remove_flow_runs(ids: Sequence[UUID]) -> None:
+    """Skips what is gone already. Prefect itself would keep the artifacts of a deleted run."""
+    with prefect_connection(), get_client(sync_client=True) as client:
+        for start in range(0, len(ids), _AT_ONCE):
+            some = list(ids[start : start + _AT_ONCE])
+            theirs = filters.ArtifactFilter(flow_run_id=filters.ArtifactFilterFlowRunId(any_=some))
+            while artifacts := client.read_artifacts(artifact_filter=theirs):
+                for artifact in artifacts:
+                    with suppress(ObjectNotFound):
+                        client.delete_artifact(artifact.id)
+            for flow_run_id in some:
+                with suppress(ObjectNotFound):
+                    client.delete_flow_run(flow_run_id)
