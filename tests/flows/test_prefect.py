@@ -21,7 +21,7 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelling, Running
 
 from examples.notify import NAME, notify
-from lineal.db.rounds import get_experiment, round_on_branch
+from lineal.db.rounds import round_on_branch
 from lineal.flows import flow_runs
 from lineal.flows.delete import delete
 from lineal.flows.markdown import literal, table
@@ -29,7 +29,7 @@ from lineal.flows.measurements import measure_in_flow
 from lineal.flows.rename import rename
 from lineal.flows.run import run
 from lineal.flows.schedule import schedule, tick
-from lineal.flows.session import experiment_tag, prefect_session
+from lineal.flows.session import prefect_session
 from lineal.lineage.fork import fork
 from lineal.lineage.status import experiment_status
 from lineal.methods.errors import RunError
@@ -174,9 +174,7 @@ def test_a_visitor_signs_in_at_a_link_and_cancels_a_run_that_then_resumes(name, 
             shown = artifacts(run_id)["progress"]
             page.get_by_role("button", name="Open menu").first.click()
             page.get_by_role("menuitem", name="Cancel").click()
-            page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role(
-                "button", name="Confirm"
-            ).click()
+            page.get_by_role("button", name="Cancel Flow Run").click()
             report = wait_for(lambda: artifacts(run_id).get("markdown"), 30)
             page.goto(f"{pages}/artifacts/artifact/{report.id}")
             return shown, page.get_by_test_id("markdown-display").get_by_role("link").first.get_attribute(
@@ -220,6 +218,17 @@ def test_a_late_cancellation_keeps_the_round_and_starts_no_other(name, monkeypat
     assert (made.number, made.state) == (1, "done") and flow_run(
         made.prefect_flow_run_id
     ).state.is_cancelled()
+
+
+def test_a_tick_whose_round_is_cancelled_ends_as_cancelled(name, monkeypatch, lineal):
+    def next_round(claim):
+        cancel(last_round(name).prefect_flow_run_id)
+        wait_for(lambda: False, 30)
+
+    monkeypatch.setattr(method, "next_round", next_round)
+    with prefect_session():
+        assert tick(name, return_state=True).name == "Cancelled"
+    assert last_round(name).state == "stopped" and "tick_stopped" in lineal("logs", name).stdout
 
 
 def test_an_outage_while_reporting_leaves_the_round_alone(name, monkeypatch, caplog):
@@ -278,14 +287,7 @@ def test_a_deletion_waits_for_measurements_and_removes_the_runs_of_that_experime
     assert flow_run(inherited).state.is_completed() and "markdown" in artifacts(inherited)
 
 
-def test_a_worker_with_its_own_home_is_cancelled_and_then_finishes_the_round(
-    name, origin, workspace, lineal, sql, tmp_path, monkeypatch
-):
-    def start_tick():
-        with prefect_client() as client:
-            deployment = client.read_deployment_by_name(f"lineal-tick/{name}-schedule")
-            return client.create_flow_run_from_deployment(deployment.id).id
-
+def test_a_worker_with_its_own_home_makes_a_round(name, workspace, lineal, tmp_path, monkeypatch):
     (here := tmp_path / "only here").mkdir()
     with monkeypatch.context() as patch:
         patch.chdir(here)
@@ -304,32 +306,19 @@ def test_a_worker_with_its_own_home_is_cancelled_and_then_finishes_the_round(
         "LINEAL_STORE": str(Store().root),
         "MLFLOW_TRACKING_URI": tracking_uri(workspace),
         "PREFECT_HOME": str(tmp_path / "prefect"),
-        "PREFECT_WORKER_QUERY_SECONDS": "1",
         "PYTHONPATH": str(ROOT),
     }
-    command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "far", "--limit", "1"]
-    with subprocess.Popen(command, env=os.environ | far, cwd=tmp_path) as worker:
-        try:
-            with origin.signal("hold"):
-                first = start_tick()
-                wait_for(lambda: (origin.signals / "holding").exists() or flow_run(first).state.is_final())
-                cancel(first)
-                wait_for(lambda: flow_run(first).state.is_final())
-            stopped = last_round(name)
-            second = start_tick()
-            wait_for(lambda: flow_run(second).state.is_final())
-        finally:
-            worker.terminate()
-    assert (stopped.state, stopped.error) == ("stopped", "Stopped by Prefect's worker")
-    assert flow_run(first).state.is_cancelled() and flow_run(stopped.prefect_flow_run_id).state.is_cancelled()
-    assert (flow_run(second).name, flow_run(second).state_name) == (f"{name} tick for round 1", "Completed")
-    assert experiment_status(name).head.id == stopped.id
+    command = [sys.executable, "-m", "prefect", "worker", "start", "--pool", "far", "--run-once"]
+    with prefect_client() as client:
+        deployment = client.read_deployment_by_name(f"lineal-tick/{name}-schedule")
+        ticked = client.create_flow_run_from_deployment(deployment.id).id
+    subprocess.run(command, env=os.environ | far, cwd=tmp_path, check=True, timeout=200)
+    assert (flow_run(ticked).name, flow_run(ticked).state_name) == (f"{name} tick for round 1", "Completed")
     assert mlflow_client().get_model_version_by_alias(name, "head").tags["lineal.label"] == "Toy-1"
-    assert [one["event"] for one in events(name, 2)] == ["lineal.round.stopped", "lineal.round.finished"]
+    assert [one["event"] for one in events(name, 1)] == ["lineal.round.finished"]
+    assert "/rounds/" not in artifacts(last_round(name).prefect_flow_run_id)["markdown"].data
     assert not {"postgres", "store"} & {path.name for path in (tmp_path / "home").iterdir()}
     assert run(name=name, rounds=2).head.number == 2  # It trains on from the other home's weights.
-    with reading() as connection:
-        assert experiment_tag(get_experiment(connection, name)) in flow_run(stopped.prefect_flow_run_id).tags
 
 
 def test_any_text_stays_text_in_a_table():

@@ -8,6 +8,7 @@ import httpx
 import psutil
 import pytest
 from prefect import get_client
+from prefect.states import Cancelling
 
 from lineal.flows.schedule import schedule, schedules, tick
 from lineal.flows.session import prefect_session
@@ -15,6 +16,7 @@ from lineal.lineage.rollback import rollback
 from lineal.lineage.status import experiment_status
 from lineal.workspace.daemons import Daemon
 from lineal.workspace.mirror import mlflow_client
+from tests.prefect_runs import flow_run, prefect_client
 from tests.toy import ROOT, Toy, wait_for
 
 NEVER = "0 0 29 2 *"
@@ -151,7 +153,7 @@ def test_a_cron_tick_on_a_worker_makes_a_round(toy, pages, events, lineal, works
     assert f"Starting {toy.name} round 1" in Daemon(workspace, "worker").log.read_text()
 
 
-def test_prefect_deploys_and_runs_the_flows(toy, pages, lineal):
+def test_prefect_deploys_runs_and_cancels_the_flows(toy, pages, lineal, sql):
     def shell(script):
         environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         script = f"set -e\n{lineal('env').stdout}{script}"
@@ -167,8 +169,19 @@ def test_prefect_deploys_and_runs_the_flows(toy, pages, lineal):
             ]
 
     shell(f"""prefect --no-prompt deploy --all
-              prefect deployment run lineal-run/experiment -p name={toy.name} -p rounds=2""")
-    wait_for(lambda: experiment_status(toy.name).head.number == 2)
+              prefect deployment run lineal-run/experiment -p name={toy.name} -p rounds=900""")
+    wait_for(lambda: experiment_status(toy.name).head.number >= 1)
+    [row] = sql(f"""SELECT prefect_flow_run_id FROM events v JOIN experiments e ON e.id = experiment_id
+                    WHERE name = '{toy.name}' AND kind = 'deployed_run'""")
+    with toy.signal("hold"), prefect_client() as client:
+        wait_for((toy.signals / "holding").exists)
+        client.set_flow_run_state(row["prefect_flow_run_id"], Cancelling())
+        wait_for(lambda: flow_run(row["prefect_flow_run_id"]).state.is_cancelled())
+    stopped = experiment_status(toy.name).rounds[-1]
+    assert (stopped.state, stopped.error) == ("stopped", "Stopped by Prefect's worker")
+    assert flow_run(stopped.prefect_flow_run_id).state.is_cancelled()
+    assert flow_run(row["prefect_flow_run_id"]).name == f"{toy.name} run to round 900"
+    assert toy.run(stopped.number).head.id == stopped.id
     from_file = deployed(names := ["lineal-run/experiment", "lineal-tick/next-round"])
     assert lineal("workspace", "deploy", "--json").json == {"deployments": names}
     assert deployed(names) == from_file
