@@ -31,7 +31,14 @@ from lineal.workspace.settings import current_workspace
 SERVICES = ("postgres", "prefect", "mlflow")
 _OWNERS = {
     "mlflow": ("mlflow", "lineal.workspace.mirror"),
-    "prefect": ("prefect", "lineal.flows.session", "lineal.workspace.prefect_server"),
+    "prefect": (
+        "prefect",
+        "lineal.flows.session",
+        "lineal.workspace.prefect_server",
+        "lineal.flows.flow_runs",
+        "lineal.flows.reports",
+        "lineal.flows.markdown",
+    ),
     "postgres": (
         "sqlalchemy",
         "psycopg",

@@ -83,4 +83,5 @@ def schedule_command(
     else:
         made = pause_schedule(experiment)
     doing = "is paused" if made.paused else f"adds a round at each tick, up to round {made.last_round}"
-    print_result(made, f"The schedule of {experiment} ({made.cron}, {made.timezone}) {doing}.", as_json)
+    terms = f"{made.cron}, {made.timezone}, pool {made.pool}"
+    print_result(made, f"The schedule of {experiment} ({terms}) {doing}.", as_json)

@@ -13,7 +13,8 @@ from prefect.events.schemas.automations import EventTrigger
 
 NAME = "lineal-notify"
 MESSAGE = """{% set about = event.payload -%}
-{% set text = event.event ~ ": " ~ about.experiment ~ " round " ~ about.round ~ ". " ~ about.cause -%}
+{% set round = "" if about.round is none else " round " ~ about.round -%}
+{% set text = event.event ~ ": " ~ about.experiment ~ round ~ ". " ~ about.cause -%}
 {"text": {{ text | tojson }}}"""
 
 

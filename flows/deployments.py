@@ -13,6 +13,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.runtime import deployment, flow_run
 
+from lineal.flows.reports import announcing_failure
 from lineal.flows.run import run
 from lineal.flows.session import prefect_session
 from lineal.workspace.services import WORK_POOL
@@ -27,10 +28,14 @@ def log_progress() -> None:
         logging.getLogger("lineal").setLevel(logging.INFO)
 
 
+def _experiment_name() -> str:
+    return flow_run.parameters.get("name") or Path(flow_run.parameters.get("recipe") or "").stem
+
+
 def _run_name() -> str:
-    given = flow_run.parameters
-    name = given.get("name") or Path(given.get("recipe") or "").stem
-    return f"{name} run" if given.get("rounds") is None else f"{name} run to round {given['rounds']}"
+    name = _experiment_name()
+    rounds = flow_run.parameters.get("rounds")
+    return f"{name} run" if rounds is None else f"{name} run to round {rounds}"
 
 
 @flow(name=RUN_FLOW, flow_run_name=_run_name, persist_result=False)
@@ -43,7 +48,8 @@ def run_experiment(
 ) -> None:
     """Creates or continues an experiment, as `lineal run` does."""
     log_progress()
-    masking_errors(run)(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+    with announcing_failure(_experiment_name()):
+        masking_errors(run)(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
 
 
 def create_work_pool(pool: str = WORK_POOL) -> None:

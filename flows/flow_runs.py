@@ -40,6 +40,7 @@ _DESCRIPTION = (
 _REQUEST_SECONDS = 5
 _CANCELLED = "Cancelled in Prefect"
 _STOPPING = (StateType.CANCELLING, StateType.CANCELLED, StateType.PAUSED)
+_NO_RESULT = object()
 _SIGNAL = signal.SIGURG  # It is ignored by default, so one that comes late does no harm.
 
 
@@ -60,6 +61,10 @@ def cause_of(error: BaseException) -> str:
     return storable(masked(error)) or (
         "Interrupted" if isinstance(error, KeyboardInterrupt) else type(error).__name__
     )
+
+
+def _first_line(error: Exception) -> str:
+    return cause_of(error).partition("\n")[0]
 
 
 def was_asked_for(error: BaseException) -> bool:
@@ -89,7 +94,7 @@ class WatchedRun:
         self._flow = _watched_flow.with_options(name=flow_name)
         self._tag = tag
         self._parameters = {"experiment": experiment, "round_number": number}
-        self._result: object = None
+        self._result = _NO_RESULT
         self._error: BaseException | None = None
         self._cancelled = False
         self._progress_id: UUID | None = None
@@ -100,28 +105,35 @@ class WatchedRun:
         token = _current.set((self, work))
         try:
             with tags(self._tag), get_client(sync_client=True) as client:
-                if FlowRunContext.get():  # The pages cancel a subflow together with its parent.
-                    shown, created = self._flow.with_options(flow_run_name=self.title), None
-                else:
-                    shown, created = self._flow, self._create(client)
-                state = run_flow_sync(shown, created, self._parameters, return_type="state")
-                assert isinstance(state, State)
-                if state.type in _STOPPING and not state.is_cancelled():  # The request came at the very end.
-                    self._cancelled = True
-                    ended: State[Any] = Cancelled(message=_CANCELLED)
-                    client.set_flow_run_state(cast(UUID, state.state_details.flow_run_id), ended, force=True)
-        except Exception:
-            if self._error is None:  # Otherwise Prefect could not store that error, which the user needs.
+                self._run(client)
+        except Exception as error:
+            if self._result is not _NO_RESULT:
+                cause = _first_line(error)
+                log.warning("Prefect was not told that %s has finished (%s).", self.title, cause)
+            elif self._error is None:  # Otherwise the user needs that error, which Prefect could not store.
                 raise
         finally:
             _current.reset(token)
         if self._error and not isinstance(self._error, _CancelRequested):
             raise self._error
-        if self._cancelled or state.is_cancelled():
+        if self._cancelled:
             raise Cancellation(
                 f"{_CANCELLED}. What was stored is kept. Run the same command again to resume."
             )
         return cast(T, self._result)
+
+    def _run(self, client: SyncPrefectClient) -> None:
+        if FlowRunContext.get():  # The pages cancel a subflow together with its parent.
+            shown = self._flow.with_options(flow_run_name=self.title)
+            state = run_flow_sync(shown, None, self._parameters, return_type="state")
+        else:
+            state = run_flow_sync(self._flow, self._create(client), self._parameters, return_type="state")
+        assert isinstance(state, State)
+        if state.type in _STOPPING:
+            self._cancelled = True
+            if not state.is_cancelled():  # The request came at the very end.
+                ended: State[Any] = Cancelled(message=_CANCELLED)
+                client.set_flow_run_state(cast(UUID, state.state_details.flow_run_id), ended, force=True)
 
     def _create(self, client: SyncPrefectClient) -> FlowRun:
         """Prefect's pages offer Cancel only for the run of a deployment."""
@@ -217,7 +229,7 @@ class WatchedRun:
                     self._show(client, 100, "Finished")
         except Exception as error:
             if finished:
-                cause = cause_of(error).partition("\n")[0]
+                cause = _first_line(error)
                 log.warning("Prefect has no report of %s (%s). The results are stored.", self.title, cause)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from uuid import UUID
 
 from prefect import get_client
-from prefect.client.schemas import filters
+from prefect.client.schemas import FlowRun, filters
 from prefect.exceptions import ObjectNotFound
 
-from lineal.flows.session import prefect_connection
+from lineal.flows.session import error_folder, prefect_connection
 
 _AT_ONCE = 100
 
@@ -23,6 +24,14 @@ def remove_flow_runs(ids: Sequence[UUID]) -> None:
                 for artifact in artifacts:
                     with suppress(ObjectNotFound):
                         client.delete_artifact(artifact.id)
-            for flow_run_id in some:
+            listed = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=some))
+            for found in client.read_flow_runs(flow_run_filter=listed):
+                _remove_error(found)
                 with suppress(ObjectNotFound):
-                    client.delete_flow_run(flow_run_id)
+                    client.delete_flow_run(found.id)
+
+
+def _remove_error(run: FlowRun) -> None:
+    """Prefect keeps a failed run's error in a file. Only this workspace's own folder is touched."""
+    if key := run.state and getattr(run.state.data, "storage_key", None):
+        (error_folder() / Path(key).name).unlink(missing_ok=True)

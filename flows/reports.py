@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any
 
 from prefect.events import emit_event
@@ -24,6 +25,7 @@ from lineal.workspace.settings import masked
 FunnelReader = Callable[[Connection, int], Funnel]
 _EVENTS = {"done": "finished", "gated": "gated"}
 """By the state of a round that has reached its end."""
+_announced: ContextVar[set[str]] = ContextVar("announced")
 
 
 def report_key(experiment: Row[Any], kind: str) -> str:
@@ -78,6 +80,8 @@ def _outcome(this: Round) -> str:
         return f"Finished: {literal(this.label)}."
     if this.state == "gated":
         return f"Gated, so the head stays: {literal(this.error)}"
+    if this.state == "abandoned":
+        return "Nothing was stored."
     return f"Stopped, and can resume: {literal(this.error or this.state)}"
 
 
@@ -103,7 +107,7 @@ def report_round(
 
 def announce(
     experiment: str,
-    number: int,
+    number: int | None,
     error: BaseException | None,
     round_id: int | None = None,
     watched: WatchedRun | None = None,
@@ -135,5 +139,21 @@ def announce(
         related.append({**run, "prefect.resource.role": "flow-run"})
     resource = {"prefect.resource.id": f"lineal.experiment.{experiment}", "prefect.resource.name": experiment}
     payload["cause"] = cause and masked(cause)[:MOST_CHARACTERS]
+    _announced.get(set()).add(kind)
     with suppress(Exception):  # A method may have more metrics than an event holds.
         emit_event(f"lineal.round.{kind}", resource, related=related, payload=payload)
+
+
+@contextmanager
+def announcing_failure(experiment: str) -> Iterator[None]:
+    """For a run that no one watches: announces an error of this block that no round's event has told of."""
+    kinds: set[str] = set()
+    token = _announced.set(kinds)
+    try:
+        yield
+    except Exception as error:
+        if kinds <= {"finished"} and not was_asked_for(error.__context__ or error):
+            announce(experiment, None, error)
+        raise
+    finally:
+        _announced.reset(token)

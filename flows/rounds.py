@@ -148,10 +148,12 @@ def advance(name: str, writer: Writer) -> Round:
         announce(name, number, error, this.id, watched)
         report_round(watched, experiment, this.id, funnel, finished=False)
         raise
-    announce(name, number, None, this.id, watched)
-    this = load_round(claim)
-    log.info("Round %d made %s in %.0f s", number, this.label, time.monotonic() - started)
-    try_mirror(name)
+    try:
+        this = load_round(claim)
+        log.info("Round %d made %s in %.0f s", number, this.label, time.monotonic() - started)
+        try_mirror(name)
+    finally:  # After the mirror, so that an automation finds the new head in MLflow.
+        announce(name, number, None, this.id, watched)
     report_round(watched, experiment, this.id, funnel, finished=True)
     _apply_retention(name, recipe.retention)
     return this

@@ -28,7 +28,7 @@ from lineal.db.ticks import fruitless_ticks, last_tick, ticked_since, unanswered
 from lineal.flows.deployments import log_progress, register, run_experiment
 from lineal.flows.flow_runs import Cancellation, cause_of, was_asked_for
 from lineal.flows.history import remove_flow_runs
-from lineal.flows.reports import announce
+from lineal.flows.reports import announcing_failure
 from lineal.flows.rounds import advance, holding
 from lineal.flows.run import refuse_edited
 from lineal.flows.session import prefect_session
@@ -36,12 +36,13 @@ from lineal.methods.errors import InputError
 from lineal.recipes.loading import revise_recipe
 from lineal.workspace.database import database, has_database, reading, reopen_database
 from lineal.workspace.services import WORK_POOL, start_worker
-from lineal.workspace.settings import masked, masking_errors
+from lineal.workspace.settings import current_workspace, masked, masking_errors
 
 log = logging.getLogger(__name__)
 
 _FLOW = "lineal-tick"
 _SUFFIX = "-schedule"
+_SHARED = ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LINEAL_STORE")
 _POOL_NAME = re.compile(r"(?!prefect)[a-z0-9][a-z0-9._-]{0,99}", re.IGNORECASE | re.ASCII)
 _COPIED = (
     *("description", "entrypoint", "pull_steps", "parameter_openapi_schema", "paused", "tags"),
@@ -137,26 +138,18 @@ def _skip(name: str, reason: object) -> State[Any]:
     return Completed(name="Skipped", message=str(reason))
 
 
-def _refuse_edited(experiment: Row[Any], number: int) -> None:
-    try:
-        refuse_edited(experiment)
-    except InputError as error:
-        announce(experiment.name, number, error)
-        raise
-
-
 def _make_round(name: str, writer: Writer, run: FlowRun) -> State[Any]:
     _record(name, "tick_started")  # Before the work, so that a tick whose process is killed counts too.
     experiment, number = _load(name)
     with suppress(Exception), get_client(sync_client=True) as client:  # A name is not worth a round.
         client.set_flow_run_name(run.id, f"{name} tick for round {number}")
     try:
-        _refuse_edited(experiment, number)
+        refuse_edited(experiment)
         made = advance(name, writer)
     except BaseException as error:
         with suppress(Exception):  # The database may be what failed, and the user needs the first error.
             _record(name, "tick_stopped" if was_asked_for(error) else "tick_failed", cause_of(error))
-        if isinstance(error, Cancellation):
+        if isinstance(error, Cancellation | KeyboardInterrupt):
             return Cancelled(message=cause_of(error))
         raise
     if made.state == "gated":
@@ -166,22 +159,41 @@ def _make_round(name: str, writer: Writer, run: FlowRun) -> State[Any]:
     return Completed(message=f"Round {made.number} made {made.label}.")
 
 
+@masking_errors
+def _tick(name: str, run: FlowRun) -> State[Any]:
+    with ExitStack() as stack:
+        try:
+            writer = stack.enter_context(holding(name, "a scheduled tick"))
+        except Busy as busy:
+            return _skip(name, busy)
+        _pause_if_due(name, run)
+        if reason := _reason_to_skip(name, run):
+            return _skip(name, reason)
+        stack.callback(_pause_if_due, name, run)
+        return _make_round(name, writer, run)
+
+
 @flow(name=_FLOW, flow_run_name="{experiment} tick", persist_result=False)
 def tick(experiment: str) -> State[Any]:
     """Adds one round to the experiment's current head, unless something else holds it."""
     context = FlowRunContext.get()
     assert context and context.flow_run
     log_progress()
-    with ExitStack() as stack:
-        try:
-            writer = stack.enter_context(holding(experiment, "a scheduled tick"))
-        except Busy as busy:
-            return _skip(experiment, busy)
-        _pause_if_due(experiment, context.flow_run)
-        if reason := _reason_to_skip(experiment, context.flow_run):
-            return _skip(experiment, reason)
-        stack.callback(_pause_if_due, experiment, context.flow_run)
-        return masking_errors(_make_round)(experiment, writer, context.flow_run)
+    with announcing_failure(experiment):
+        return _tick(experiment, context.flow_run)
+
+
+def _check_pool(pool: str) -> None:
+    """Warns if no worker would take the ticks, as after a slip in the pool's name."""
+    with get_client(sync_client=True) as client:
+        online = filters.WorkerFilter(status=filters.WorkerFilterStatus(any_=["ONLINE"]))
+        workers = client.read_workers_for_work_pool(pool, online, limit=1)
+    if not workers:
+        unshared = ", ".join(name for name in _SHARED if name not in current_workspace().environment())
+        log.warning(
+            "The work pool %s has no worker, so no round runs until `prefect worker start --pool %s`.%s",
+            *(pool, pool, unshared and f" For a worker on another host, first set {unshared} on both."),
+        )
 
 
 def _cron_schedule(cron: str, timezone: str) -> CronSchedule:
@@ -274,6 +286,8 @@ def schedule(
             paused=bool(finished),
             pool=pool,
         )
+        if pool != WORK_POOL:
+            _check_pool(pool)
     if finished:
         _record(experiment, "schedule_paused", finished)
         log.warning(

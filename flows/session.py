@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import httpx
@@ -71,13 +72,15 @@ def prefect_connection() -> Iterator[None]:
         yield
 
 
+def error_folder() -> Path:
+    return current_workspace().folder("prefect") / "storage"
+
+
 @contextmanager
 def prefect_session() -> Iterator[None]:
     """A connection for flows, with a folder in the workspace for failed runs' errors."""
-    with prefect_connection():
-        storage = current_workspace().folder("prefect") / "storage"
-        with temporary_settings({PREFECT_LOCAL_STORAGE_PATH: storage}):
-            yield
+    with prefect_connection(), temporary_settings({PREFECT_LOCAL_STORAGE_PATH: error_folder()}):
+        yield
 
 
 def experiment_tag(experiment: Row[Any]) -> str:

@@ -3,19 +3,22 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from prefect import State, Task
 from prefect.client.schemas import TaskRun
 
 from lineal.db.locks import Claim
+from lineal.db.rounds import record_event
 from lineal.flows.runners import Call, Ending, LocalProcesses, Runner, WorkerLost
 from lineal.methods.errors import Outage, RunError
 from lineal.recipes.base import RunnerSettings
-from lineal.tasks.rounds import done_shards, load_round
+from lineal.tasks.rounds import commit, done_shards, load_round
 from lineal.workspace.progress import progress
+from lineal.workspace.settings import masked
 
 log = logging.getLogger(__name__)
 
@@ -59,17 +62,20 @@ def run_shards(
     done = done_shards(claim, stage)
     if len(done) >= count:
         return
-    retried = task.with_options(retries=settings.retries, retry_condition_fn=_after_outage)
+    retried = task.with_options(retries=settings.retries, retry_condition_fn=partial(_after_outage, claim))
     waiting = deque((claim, number, *arguments) for number in range(count) if number not in done)
     with progress(title, count, len(done)) as advance:
         if fault := _attempt(_runner.get(Runner()).run(retried, waiting), waiting, stage, advance):
             raise fault
 
 
-def _after_outage(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
+def _after_outage(claim: Claim, task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
     """Prefect asks this of a failed shard that has retries left. Any other error would only come again."""
     if outage := isinstance(state.data, Outage):
-        log.warning("%s Trying again.", state.data)
+        log.warning("%s Trying again.", masked(state.data))
+        with suppress(Exception), commit(claim) as connection:  # A worker's own log is not stored.
+            detail = f"{task.name}: {masked(state.data)}"
+            record_event(connection, claim.writer.experiment_id, "retried", detail, round_id=claim.round_id)
     return outage
 
 

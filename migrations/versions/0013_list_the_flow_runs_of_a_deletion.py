@@ -9,7 +9,7 @@ down_revision = "0012"
 
 def upgrade() -> None:
     comment = "Its flow runs in Prefect."
-    column = sa.Column(
-        "flow_run_ids", sa.ARRAY(sa.Uuid()), nullable=False, server_default="{}", comment=comment
+    op.add_column(
+        "deletions",
+        sa.Column("flow_run_ids", sa.ARRAY(sa.Uuid()), nullable=False, server_default="{}", comment=comment),
     )
-    op.add_column("deletions", column)

@@ -22,14 +22,16 @@ from prefect.states import Cancelling, Running
 
 from examples.notify import NAME, notify
 from lineal.db.rounds import round_on_branch
-from lineal.flows import flow_runs
+from lineal.flows import flow_runs, reports
 from lineal.flows.delete import delete
+from lineal.flows.deployments import run_experiment
 from lineal.flows.markdown import literal, table
 from lineal.flows.measurements import measure_in_flow
 from lineal.flows.rename import rename
 from lineal.flows.run import run
 from lineal.flows.schedule import schedule, tick
-from lineal.flows.session import prefect_session
+from lineal.flows.session import error_folder, prefect_session
+from lineal.flows.stop import stop
 from lineal.lineage.fork import fork
 from lineal.lineage.status import experiment_status
 from lineal.methods.errors import RunError
@@ -46,6 +48,7 @@ from lineal.workspace.store import Store
 from tests import toy as method
 from tests.prefect_runs import artifacts, flow_run, last_measurement, prefect_client
 from tests.toy import ROOT, Toy, wait_for
+from tests.workspaces import switched
 
 NEVER = "0 0 29 2 *"
 MARKUP = '<img src="x"> **bold** [link](http://127.0.0.1/) `code` "quoted"'
@@ -147,7 +150,7 @@ def test_an_automation_calls_a_webhook_when_a_round_fails_or_is_gated(name, webh
             assert not connection.execute(search, [name[::-1]]).fetchone(), kept
 
 
-def test_a_tick_that_cannot_open_its_round_announces_a_failure(name, monkeypatch):
+def test_runs_that_fail_before_their_round_announce_it_once(name, monkeypatch, workspace):
     def missing(recipe, number):
         raise RunError("The engine is gone.")
 
@@ -155,8 +158,13 @@ def test_a_tick_that_cannot_open_its_round_announces_a_failure(name, monkeypatch
     with prefect_session():
         state = tick(name, return_state=True)
     assert flow_run(state.state_details.flow_run_id).name == f"{name} tick for round 1"
-    [event] = events(name, 1)
-    assert (event["event"], event["payload"]["cause"]) == ("lineal.round.failed", "The engine is gone.")
+    with prefect_session():
+        run_experiment(name=name, rounds=1, return_state=True)
+        with switched(LINEAL_DATABASE_URL=embedded_url(workspace, "absent")):
+            assert tick(name, return_state=True).is_failed()
+    found = [(one["event"], one["payload"]["round"], one["payload"]["cause"]) for one in events(name, 3)]
+    assert found[:2] == [("lineal.round.failed", number, "The engine is gone.") for number in (1, None)]
+    assert found[2][:2] == ("lineal.round.failed", None) and "absent" in found[2][2]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on the PATH")
@@ -220,11 +228,17 @@ def test_a_late_cancellation_keeps_the_round_and_starts_no_other(name, monkeypat
     ).state.is_cancelled()
 
 
-def test_a_tick_whose_round_is_cancelled_ends_as_cancelled(name, monkeypatch, lineal):
+@pytest.mark.parametrize("how", ["cancelled", "stopped"])
+def test_an_interrupted_tick_ends_as_cancelled(origin, how, monkeypatch, lineal):
     def next_round(claim):
-        cancel(last_round(name).prefect_flow_run_id)
+        if how == "cancelled":
+            cancel(last_round(name).prefect_flow_run_id)
+        else:
+            threading.Thread(target=stop, args=(name,)).start()
         wait_for(lambda: False, 30)
 
+    name = fork(origin.name, f"{origin.name}-{how}").name
+    monkeypatch.setattr(flow_runs, "WATCH_SECONDS", 0.2)
     monkeypatch.setattr(method, "next_round", next_round)
     with prefect_session():
         assert tick(name, return_state=True).name == "Cancelled"
@@ -249,14 +263,43 @@ def test_an_outage_while_reporting_leaves_the_round_alone(name, monkeypatch, cap
     assert flow_run(last_round(name).prefect_flow_run_id).state.is_completed()
 
 
+def test_the_event_of_a_finished_round_comes_after_mlflow_has_it(name, monkeypatch):
+    def emit_event(*_, **__):
+        heads.append(mlflow_client().get_model_version_by_alias(name, "head").tags["lineal.label"])
+
+    heads = []
+    monkeypatch.setattr(reports, "emit_event", emit_event)
+    run(name=name, rounds=1)
+    assert heads == ["Toy-1"]
+
+
+def test_a_result_survives_an_outage_at_the_last_moment(name, monkeypatch, caplog):
+    def refuse(*_, **__):
+        raise httpx.ConnectError("Connection refused")
+
+    def work():
+        monkeypatch.setattr(SyncPrefectClient, "set_flow_run_state", refuse)
+        return "the result"
+
+    with reading() as connection:
+        head = round_on_branch(connection, name)
+    assert measure_in_flow("audit", name, head, work, str) == "the result"
+    assert "Prefect was not told that" in caplog.text
+
+
 def test_a_deletion_waits_for_measurements_and_removes_the_runs_of_that_experiment_alone(
-    name, lineal, sql, monkeypatch
+    name, origin, lineal, sql, monkeypatch, workspace
 ):
     def measure(work):
         with reading() as connection:
             head = round_on_branch(connection, name)
         measure_in_flow("audit", name, head, work, str)
         return last_measurement(sql, name)
+
+    def rows_of(run_id):
+        with psycopg.connect(embedded_url(workspace, "prefect")) as connection:
+            query = "SELECT FROM {} WHERE flow_run_id = %s"
+            return [connection.execute(query.format(kept), [run_id]).rowcount for kept in ("task_run", "log")]
 
     def beside_a_run():
         assert "An evaluation or audit of" in lineal("delete", name, "--yes", expect=1).stderr
@@ -279,21 +322,29 @@ def test_a_deletion_waits_for_measurements_and_removes_the_runs_of_that_experime
         ticked = tick(name, return_state=True).state_details.flow_run_id
     own = last_round(name).prefect_flow_run_id
     assert artifacts(own) and artifacts(killed)
-    assert delete(rename(name, f"{name}-2").name).flow_runs == 5
-    for gone in (killed, ticked, own):
+    errors = set(error_folder().glob("*"))
+    with origin.signal("fail"), pytest.raises(RunError):
+        run(name=name, rounds=3)
+    failed = last_round(name).prefect_flow_run_id
+    assert set(error_folder().glob("*")) > errors and wait_for(lambda: all(rows_of(own)), 30)
+    assert delete(rename(name, f"{name}-2").name).flow_runs == 6
+    assert set(error_folder().glob("*")) == errors
+    wait_for(lambda: not any(rows_of(own)), 30)
+    for gone in (killed, ticked, own, failed):
         assert artifacts(gone) == {}
         with pytest.raises(ObjectNotFound):
             flow_run(gone)
     assert flow_run(inherited).state.is_completed() and "markdown" in artifacts(inherited)
 
 
-def test_a_worker_with_its_own_home_makes_a_round(name, workspace, lineal, tmp_path, monkeypatch):
+def test_a_worker_with_its_own_home_makes_a_round(name, workspace, lineal, tmp_path, monkeypatch, caplog):
     (here := tmp_path / "only here").mkdir()
     with monkeypatch.context() as patch:
         patch.chdir(here)
         for more in (("--pool", "far"), ()):  # The second call keeps the pool.
             assert lineal("schedule", name, "--cron", NEVER, *more, "--json").json["pool"] == "far"
     here.rmdir()
+    assert "far has no worker" in caplog.text and "set LINEAL_DATABASE_URL" in caplog.text
     assert (
         "cannot name a work pool"
         in lineal("schedule", name, "--cron", NEVER, "--pool", "a/b", expect=2).stderr

@@ -66,6 +66,8 @@ def test_local_processes_last_across_stages_and_survive_a_death(sql, tmp_path, m
     assert (first, second, third) == ([*range(4)], [*range(6)], [*range(6)])
     assert len(before | after) <= 2 and os.getpid() not in before | after
     assert not any(map(psutil.pid_exists, before | after))
+    retried = sql(f"SELECT detail FROM events WHERE kind = 'retried' AND round_id = {claim.round_id}")
+    assert retried == [{"detail": "toy-shard: The engine is away."}]
 
 
 def test_ray_without_its_extra_is_refused_before_anything_is_stored(lineal, sql, monkeypatch):
