@@ -19,14 +19,16 @@ def remove_flow_runs(ids: Sequence[UUID]) -> None:
     with prefect_connection(), get_client(sync_client=True) as client:
         for start in range(0, len(ids), _AT_ONCE):
             some = list(ids[start : start + _AT_ONCE])
+            listed = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=some))
+            runs = client.read_flow_runs(flow_run_filter=listed)
+            for found in runs:  # First, since an artifact holds the file's name.
+                _remove_error(found)
             theirs = filters.ArtifactFilter(flow_run_id=filters.ArtifactFilterFlowRunId(any_=some))
             while artifacts := client.read_artifacts(artifact_filter=theirs):
                 for artifact in artifacts:
                     with suppress(ObjectNotFound):
                         client.delete_artifact(artifact.id)
-            listed = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=some))
-            for found in client.read_flow_runs(flow_run_filter=listed):
-                _remove_error(found)
+            for found in runs:
                 with suppress(ObjectNotFound):
                     client.delete_flow_run(found.id)
 

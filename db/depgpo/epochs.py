@@ -39,7 +39,7 @@ def trajectory_fates(connection: Connection, round_id: int) -> dict[str, dict[st
     query = """
         SELECT g.split, CASE WHEN t.error IS NOT NULL THEN 'error'
                              WHEN g.replaced THEN 'replaced in a flat group'
-                             ELSE CASE WHEN t.reward > 0 THEN 'rewarded' ELSE 'not rewarded' END ||
+                             ELSE CASE WHEN t.reward > 0 THEN 'rewarded' ELSE 'unrewarded' END ||
                                   CASE WHEN k.trajectory_id IS NULL THEN ''
                                        ELSE ' with ' || coalesce(k.fallback, 'redistributed credit') END
                         END, count(*)
