@@ -130,7 +130,7 @@ def test_it_gives_pass_at_k_over_tasks_and_an_outage_costs_no_sample(lineal, rep
 def test_it_is_a_flow_run_with_a_report(report):
     run = flow_run(api.status(report["experiment"]).rounds[0].prefect_flow_run_id)
     assert (run.name, run.state.is_completed()) == (f"{report['experiment']} evaluation round 0", True)
-    assert "| test trajectories | rewarded" in artifacts(run.id)["markdown"].data
+    assert "| validation trajectories | rewarded" in artifacts(run.id)["markdown"].data
 
 
 def test_credit_replay_audit_and_the_pages_work(lineal, report, client):

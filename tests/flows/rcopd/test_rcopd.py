@@ -71,7 +71,7 @@ def test_an_epoch_repairs_attempts_and_reports_its_fallbacks(smoke, lineal, sql)
 
 def test_the_report_in_prefect_counts_the_chains(smoke, sql):
     rows = sql(f"""SELECT prefect_flow_run_id AS run, split, ending, count(*) FROM experiment_rounds
-                   JOIN chains USING (round_id) WHERE experiment = '{smoke}' AND round_number = 1
+                   JOIN chains USING (round_id) WHERE experiment = '{NAME}' AND round_number = 1
                    GROUP BY 1, 2, 3""")
     report = artifacts(rows[0]["run"])["markdown"].data
     assert all(f"| {one['split']} chains | {one['ending']} | {one['count']} |" in report for one in rows)
