@@ -9,16 +9,17 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
-from prefect import Flow, State, flow, get_client, tags
+from prefect import Flow, State, Task, flow, get_client, tags
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas import FlowRun, StateType
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TagsContext
 from prefect.exceptions import ObjectNotFound, TerminationSignal
 from prefect.flow_engine import run_flow_sync
 from prefect.runtime import flow_run
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from prefect.states import Cancelled, Pending
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from lineal.db.bulk import storable
 from lineal.flows.markdown import literal
@@ -34,7 +35,7 @@ WATCH_SECONDS = 5.0
 """How often a run sends its progress, and looks whether it has been cancelled."""
 DEPLOYMENT = "in-process"
 _DESCRIPTION = (
-    "Holds the runs that a `lineal` command or a Python call makes in its own process, so that they can be "
+    "Holds the runs that a command, a Python call or a tick makes in its own process, so that they can be "
     "cancelled from these pages. No worker runs it. To start or resume a run, give the command again."
 )
 _REQUEST_SECONDS = 5
@@ -123,11 +124,7 @@ class WatchedRun:
         return cast(T, self._result)
 
     def _run(self, client: SyncPrefectClient) -> None:
-        if FlowRunContext.get():  # The pages cancel a subflow together with its parent.
-            shown = self._flow.with_options(flow_run_name=self.title)
-            state = run_flow_sync(shown, None, self._parameters, return_type="state")
-        else:
-            state = run_flow_sync(self._flow, self._create(client), self._parameters, return_type="state")
+        state = run_flow_sync(self._flow, self._create(client), self._parameters, return_type="state")
         assert isinstance(state, State)
         if state.type in _STOPPING:
             self._cancelled = True
@@ -142,8 +139,17 @@ class WatchedRun:
         except ObjectNotFound:
             flow_id = client.create_flow(self._flow)
             home = client.create_deployment(flow_id, DEPLOYMENT, description=_DESCRIPTION)
+        parent_id = None
+        if parent := FlowRunContext.get():  # A subflow is tied to its parent by a task run.
+            tie = Task(_perform, name=self._flow.name)
+            parent_id = run_coro_as_sync(tie.create_run(flow_run_context=parent)).id
         created = client.create_flow_run_from_deployment(
-            home, name=self.title, parameters=self._parameters, tags=[self._tag], state=Pending()
+            home,
+            name=self.title,
+            parameters=self._parameters,
+            tags=TagsContext.get().current_tags,
+            state=Pending(),
+            parent_task_run_id=parent_id,
         )
         # Told of the deployment, Prefect's engine would open a connection of its own to watch the run.
         return created.model_copy(update={"deployment_id": None})
