@@ -11,7 +11,7 @@ from uuid import UUID
 
 from prefect import Flow, State, Task, flow, get_client, tags
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas import FlowRun, StateType
+from prefect.client.schemas import FlowRun, StateType, TaskRun
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.context import FlowRunContext, TagsContext
 from prefect.exceptions import ObjectNotFound, TerminationSignal
@@ -142,7 +142,7 @@ class WatchedRun:
         parent_id = None
         if parent := FlowRunContext.get():  # A subflow is tied to its parent by a task run.
             tie = Task(_perform, name=self._flow.name)
-            parent_id = run_coro_as_sync(tie.create_run(flow_run_context=parent)).id
+            parent_id = cast(TaskRun, run_coro_as_sync(tie.create_run(flow_run_context=parent))).id
         created = client.create_flow_run_from_deployment(
             home,
             name=self.title,
