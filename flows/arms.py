@@ -1,119 +1,11 @@
-"""Runs arms as the tasks of one Prefect flow, a few at a time, and goes on past those that fail."""
+"""Brings arms to their last round, for a sweep or a study, and goes on past those that fail."""
 
-import logging
-import os
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from collections.abc import Sequence
 
-from prefect import flow, get_client, tags, task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas import StateType, filters
-from prefect.logging.handlers import APILogHandler
-from prefect.states import Crashed
-
-from lineal.db.locks import sweeping
-from lineal.flows.run import run
-from lineal.flows.runners import Call, LocalProcesses, Runner, WorkerLost
-from lineal.flows.session import naming_outages, prefect_session
-from lineal.flows.watchdog import stopped_server, watching
-from lineal.lineage.arms import Arm, arm_state, check_jobs, prepare_arm, refuse_stale, rounds_made
-from lineal.methods.errors import LinealError, RunError
+from lineal.lineage.arms import Arm, arm_state, check_jobs, refuse_stale
+from lineal.methods.errors import RunError
 from lineal.workspace.console import console_notes
-from lineal.workspace.database import database, reopen_database
-from lineal.workspace.settings import current_workspace, masked
-
-log = logging.getLogger(__name__)
-
-
-class _ArmsFailed(RunError):
-    """Ends the flow as failed, once every other arm has run."""
-
-
-class _Batch:
-    """A flow's arms, and why each failed. With slots, Prefect neither copies nor stores it."""
-
-    __slots__ = ("arms", "faults")
-
-    def __init__(self, arms: Sequence[Arm]) -> None:
-        self.arms = {arm.name: arm for arm in arms}
-        self.faults: dict[str, str] = {}
-
-
-@contextmanager
-def _off_the_console() -> Iterator[None]:
-    """For a worker. Several arms' notes and bars would run into each other, and `lineal logs` has them."""
-    notes = logging.getLogger("lineal")
-    notes.setLevel(logging.INFO)
-    notes.propagate = False
-    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-        yield
-
-
-@task(name="arm", task_run_name="{name}", cache_policy=NO_CACHE, persist_result=False)
-def _run_arm(name: str, batch: _Batch, in_worker: bool) -> None:
-    arm = batch.arms[name]
-    with _off_the_console() if in_worker else nullcontext():
-        run(name=name, rounds=arm.last_round, overrides=prepare_arm(arm), keep_recipe=True)
-
-
-def _cause(fault: Exception) -> str:
-    if isinstance(fault, WorkerLost):
-        return "Its process died, perhaps for lack of memory. Run again, with fewer --jobs."
-    return masked(fault if isinstance(fault, LinealError) else f"{type(fault).__name__}: {fault}")
-
-
-@flow(name="sweep", persist_result=False, validate_parameters=False)
-def _sweep_flow(batch: _Batch, jobs: int) -> None:
-    """An arm waits only for the arm whose round 0 it shares."""
-    runner = LocalProcesses(jobs) if jobs > 1 else Runner()
-    waiting: deque[Call] = deque()
-
-    def queue(arm: Arm) -> None:
-        if arm.parent and not rounds_made(arm.parent):
-            batch.faults[arm.name] = f"It did not start, since {arm.parent} has no round 0."
-        else:
-            waiting.append((arm.name, batch, jobs > 1))
-
-    blocked = [arm for arm in batch.arms.values() if arm.parent in batch.arms and not rounds_made(arm.parent)]
-    for arm in batch.arms.values():
-        if arm not in blocked:
-            queue(arm)
-    try:
-        for ended, ((name, *_), fault) in enumerate(runner.run(_run_arm, waiting), 1):
-            if fault and stopped_server(current_workspace()):
-                raise fault  # The next arm would undo a `lineal down`.
-            if fault:
-                batch.faults[name] = _cause(fault)
-                log.warning("%s failed: %s", name, batch.faults[name])
-            else:
-                log.info("%s is done (%d of %d)", name, ended, len(batch.arms))
-            for arm in blocked:
-                if arm.parent == name:
-                    queue(arm)
-    finally:
-        runner.close()
-    if batch.faults:
-        raise _ArmsFailed(f"These arms did not finish: {', '.join(batch.faults)}.")
-
-
-def _mark_crashed(tag: str) -> None:
-    """Marks what a killed sweep left running. Hold the sweep's lock, so that none of it really is."""
-    running = filters.FlowRunFilterStateType(any_=[StateType.PENDING, StateType.RUNNING])
-    its_flows = filters.FlowRunFilter(
-        tags=filters.FlowRunFilterTags(all_=[tag]), state=filters.FlowRunFilterState(type=running)
-    )
-    its_tasks = filters.TaskRunFilter(
-        tags=filters.TaskRunFilterTags(all_=[tag]),
-        state=filters.TaskRunFilterState(type=filters.TaskRunFilterStateType(any_=[StateType.RUNNING])),
-    )
-    message = "Its process ended without a word."
-    with get_client(sync_client=True) as client:
-        for flow_run in client.read_flow_runs(flow_run_filter=its_flows):
-            client.set_flow_run_state(flow_run.id, Crashed(message=message), force=True)
-            one = filters.FlowRunFilter(id=filters.FlowRunFilterId(any_=[flow_run.id]))
-            for task_run in client.read_task_runs(task_run_filter=its_tasks, flow_run_filter=one):
-                client.set_task_run_state(task_run.id, Crashed(message=message), force=True)
+from lineal.workspace.database import reopen_database
 
 
 @console_notes()
@@ -126,16 +18,12 @@ def try_arms(arms: Sequence[Arm], jobs: int = 1, name: str | None = None) -> dic
     reopen_database()
     for arm in arms:
         refuse_stale(arm)
-    batch = _Batch([arm for arm in arms if arm_state(arm) != "done"])
-    if not batch.arms:
+    if not (waiting := [arm for arm in arms if arm_state(arm) != "done"]):
         return {}
-    name = name or arms[0].name
-    with naming_outages(), sweeping(database(), name) as identity, prefect_session():
-        _mark_crashed(tag := f"lineal-sweep:{name}:{identity}")
-        with watching(current_workspace()), tags(tag), suppress(_ArmsFailed):
-            _sweep_flow.with_options(flow_run_name=f"sweep {name}")(batch, min(jobs, len(batch.arms)))
-        APILogHandler().flush()  # The caller may stop the server before Prefect's next batch is due.
-    return batch.faults
+    # Prefect is slow to import, and keeps its log off the console only if it is imported in here.
+    from lineal.flows.sweep_flow import run_sweep_flow
+
+    return run_sweep_flow(name or arms[0].name, waiting, jobs)
 
 
 def run_arms(arms: Sequence[Arm], jobs: int = 1) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lineal.db.experiments import IMAGE_ROLE, changed_components, check_name, pinned_components
+from lineal.flows.arms import try_arms
 from lineal.flows.method import Component, method_of
 from lineal.lineage.arms import (
     Arm,
@@ -219,8 +220,6 @@ def sweep(
     faults: dict[str, str] = {}
     results = []
     if not dry_run:
-        from lineal.flows.arms import try_arms  # Bad input is reported without waiting for Prefect to load.
-
         faults = try_arms(layout.every, jobs, name)
         for arm in layout.every:
             if change := inputs.change(arm):

@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from lineal.flows.arms import run_arms
@@ -7,6 +11,11 @@ from lineal.recipes.loading import load_recipe
 from studies import depgpo, rcopd
 from studies import queen as queen_study
 from tests import tiny
+
+
+def test_a_study_imports_prefect_only_once_its_log_is_off_the_console():
+    program = "import sys, studies.depgpo, studies.queen, studies.rcopd; sys.exit('prefect' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
 
 
 def test_queens_arms_all_differ_and_share_a_seed_and_a_budget():
