@@ -1,7 +1,6 @@
 """`lineal status`."""
 
 import textwrap
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
@@ -11,7 +10,7 @@ from lineal.methods.errors import InputError
 from lineal.methods.registry import suggested_recipe
 
 if TYPE_CHECKING:
-    from lineal.lineage.status import ExperimentStatus, RoundStatus, RunningStage
+    from lineal.lineage.status import ExperimentStatus, RoundStatus
     from lineal.methods.statistics import Estimate
 
 
@@ -29,18 +28,6 @@ def _name(item: "RoundStatus") -> str:
     return (item.label or "") + (f" ({item.alias})" if item.alias else "")
 
 
-def _progress(stage: "RunningStage") -> str:
-    parts = [f"{stage.name}: {stage.done:,}" + (f" of {stage.total:,}" if stage.total else "")]
-    if rate := stage.rate:
-        seconds, unit = (
-            (1, "a second") if rate >= 1 else (60, "a minute") if rate >= 1 / 60 else (3600, "an hour")
-        )
-        parts.append(f"{rate * seconds:,.1f} {unit}")
-    if stage.seconds_left is not None:
-        parts.append(f"{timedelta(seconds=round(stage.seconds_left))} left in this stage")
-    return ", ".join(parts)
-
-
 def _list(found: "list[ExperimentStatus]") -> None:
     rows = [
         {
@@ -49,7 +36,7 @@ def _list(found: "list[ExperimentStatus]") -> None:
             "head round": item.head and item.head.number,
             "checkpoint": item.head and item.head.label,
             "last round": item.rounds[-1].state if item.rounds else "new",
-            "stage": item.stage and _progress(item.stage),
+            "stage": item.stage and item.stage.in_words(),
             "schedule": item.schedule,
             "tags": ", ".join(item.tags),
             "note": textwrap.shorten(item.note, 60, placeholder="…"),
@@ -98,7 +85,7 @@ def show_status(status: "ExperimentStatus") -> None:
     if status.held_by:
         say(f"Held by {status.held_by}.")
     if status.stage:
-        say(f"{_progress(status.stage)}.")
+        say(f"{status.stage.in_words()}.")
     if status.next_step:
         say(status.next_step)
     if status.schedule:

@@ -1,4 +1,4 @@
-"""Finds experiments, rounds and checkpoints, and reads their summaries for the browser."""
+"""Lists experiments, and reads the summaries of experiments and rounds for the browser."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,16 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, text
 
+from lineal.db.locks import HELD_EXPERIMENTS
 from lineal.db.metrics import read_metrics
-from lineal.db.paging import Page, fetch_page
+from lineal.db.paging import Listing, says
 from lineal.db.rounds import Round, get_round
 from lineal.methods.statistics import Estimate
 
 CURVE_POINTS = 80
+LOG_LINES = 8
+STATES = ("running", "stopped", "interrupted", "gated", "idle")
+"""What an experiment is doing, or how its last round ended if that needs attention."""
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,50 @@ class RoundOverview:
     """By training run: evenly spaced (step, loss) pairs."""
     metrics: dict[str, Estimate]
     components: Sequence[Row[Any]]
+    head_of: Sequence[str]
+    """The experiments whose head it is."""
 
 
-_EXPERIMENTS = """
-SELECT e.id, e.name, e.method, e.created_at, r.id AS head_id, r.number, coalesce(c.label, r.policy) AS label,
-       nullif(origin.name, e.name) AS forked_from, e.tags,
-       (SELECT count(*) FROM rounds WHERE experiment_id = e.id) AS rounds
-FROM experiments e LEFT JOIN rounds r ON r.id = e.head_id LEFT JOIN checkpoints c ON c.id = r.checkpoint_id
-LEFT JOIN rounds fork ON fork.id = e.forked_from_id
-LEFT JOIN experiments origin ON origin.id = fork.experiment_id
-WHERE e.id > :after ORDER BY e.id LIMIT :limit"""
+_STATE = f"""coalesce((
+    SELECT CASE WHEN state = 'running' AND e.id NOT IN ({HELD_EXPERIMENTS}) THEN 'interrupted'
+                WHEN state IN ('running', 'stopped') OR (state = 'gated' AND parent_id = e.head_id) THEN state
+           END
+    FROM rounds WHERE experiment_id = e.id ORDER BY id DESC LIMIT 1), 'idle')"""
+_MADE = "(SELECT count(*) FROM rounds WHERE experiment_id = e.id)"
+# Only the event names the parent: the round may be one that the parent inherited, or there may be none.
+_FORKED = """
+SELECT substring(detail FROM '^from ([^;]+)') AS parent, substring(detail FROM '; (.*)') AS changes
+FROM events WHERE experiment_id = e.id AND kind = 'forked' ORDER BY id LIMIT 1"""
+EXPERIMENTS = Listing(
+    rows="experiments e WHERE true",
+    conditions={
+        "text": says("e.name || ' ' || e.note", "text"),
+        "method": "e.method = :method",
+        "tag": ":tag = ANY(e.tags)",
+        "state": f"{_STATE} = :state",
+    },
+    sorts={"id": "e.id", "name": "lower(e.name)", "method": "e.method", "state": _STATE, "rounds": _MADE},
+    shown=f"""
+SELECT e.id, e.name, e.method, e.created_at, e.tags, e.note, {_STATE} AS state, {_MADE} AS rounds,
+       r.id AS head_id, r.number, coalesce(c.label, r.policy) AS label, forked.parent
+FROM page JOIN experiments e USING (id) LEFT JOIN rounds r ON r.id = e.head_id
+LEFT JOIN checkpoints c ON c.id = r.checkpoint_id LEFT JOIN LATERAL ({_FORKED}) forked ON true""",
+)
+_ORIGIN = f"""
+SELECT forked.*, r.id AS round_id, r.number,
+       EXISTS (SELECT FROM experiments WHERE name = forked.parent) AS parent_exists
+FROM experiments e LEFT JOIN rounds r ON r.id = e.forked_from_id, LATERAL ({_FORKED}) forked
+WHERE e.name = :name"""
+_FORK_NAMES = f"SELECT name FROM experiments e, LATERAL ({_FORKED}) forked WHERE parent = :name ORDER BY id"
+_BRANCH_METRICS = """
+SELECT DISTINCT ON (b.experiment, b.round_number, m.name)
+       b.experiment, b.round_id, b.round_number, m.name, m.suite, m.value, m.low, m.high
+FROM experiment_rounds b JOIN metrics m USING (round_id)
+WHERE b.experiment = ANY(:names) AND b.on_head_branch
+ORDER BY b.experiment, b.round_number, m.name, m.measured_at DESC"""
+_LAST_LINES = f"""
+SELECT l.level, l.message, l.logged_at FROM log_lines l JOIN rounds r USING (experiment_id)
+WHERE r.id = :id AND l.logged_at >= r.started_at ORDER BY l.id DESC LIMIT {LOG_LINES}"""
 _RUNS = """
 SELECT t.id, t.round_id, t.name, t.mlflow_run_id, c.id AS checkpoint_id, c.label, c.parent_id, c.encoder_id,
        c.content_hash, c.mlflow_version
@@ -52,8 +90,27 @@ SELECT DISTINCT m.step, m.value FROM last, generate_series(0, CAST(:points AS in
 ORDER BY m.step"""
 
 
-def list_experiments(connection: Connection, after: int = 0) -> Page:
-    return fetch_page(connection, _EXPERIMENTS, after)
+def tags_in_use(connection: Connection) -> Sequence[str]:
+    return connection.scalars(text("SELECT DISTINCT unnest(tags) FROM experiments ORDER BY 1")).all()
+
+
+def fork_origin(connection: Connection, experiment: str) -> Row[Any] | None:
+    """A fork's `parent`, the `changes` to its recipe, and the `round_id` and `number` where it began."""
+    return connection.execute(text(_ORIGIN), {"name": experiment}).first()
+
+
+def fork_names(connection: Connection, experiment: str) -> Sequence[str]:
+    return connection.scalars(text(_FORK_NAMES), {"name": experiment}).all()
+
+
+def branch_metrics(connection: Connection, experiments: Sequence[str]) -> Sequence[Row[Any]]:
+    """Every metric along each experiment's head branch. Of several suites, the latest counts."""
+    return connection.execute(text(_BRANCH_METRICS), {"names": list(experiments)}).all()
+
+
+def last_log_lines(connection: Connection, round_id: int) -> Sequence[Row[Any]]:
+    """What the runs of an unfinished round said last, oldest first."""
+    return connection.execute(text(_LAST_LINES), {"id": round_id}).all()[::-1]
 
 
 def training_runs_of(connection: Connection, round_ids: Sequence[int]) -> Sequence[Row[Any]]:
@@ -83,36 +140,8 @@ def round_overview(connection: Connection, round_id: int) -> RoundOverview:
         },
         metrics=read_metrics(connection, [round_id])[round_id],
         components=rows("SELECT role, name, identity FROM components WHERE round_id = :id ORDER BY 1, 2"),
+        head_of=[row.name for row in rows("SELECT name FROM experiments WHERE head_id = :id ORDER BY id")],
     )
-
-
-_ROUND = """
-SELECT r.id AS page, e.name || ', round ' || r.number AS detail, r.id AS round_id
-FROM rounds r JOIN experiments e ON e.id = r.experiment_id WHERE r.id = :id"""
-_CHECKPOINT = "SELECT round_id AS page, label AS detail, round_id FROM checkpoints WHERE id = :id"
-_NAMED = """
-SELECT 'experiment' AS kind, id, name AS page, name AS detail, NULL AS round_id
-      FROM experiments WHERE name = :name
-UNION SELECT 'round', round_id, round_id::text, 'a Prefect flow run', round_id
-      FROM events WHERE prefect_flow_run_id::text = :name AND round_id IS NOT NULL
-UNION SELECT 'round', id, id::text, 'a Prefect flow run', id
-      FROM rounds WHERE prefect_flow_run_id::text = :name
-UNION SELECT 'round', round_id, round_id::text, 'the MLflow run of ' || name, round_id
-      FROM training_runs WHERE mlflow_run_id = :name"""
-
-
-def describe_round(connection: Connection, round_id: int) -> Row[Any] | None:
-    return connection.execute(text(_ROUND), {"id": round_id}).first()
-
-
-def describe_checkpoint(connection: Connection, checkpoint_id: int) -> Row[Any] | None:
-    """A checkpoint is shown on its round's page."""
-    return connection.execute(text(_CHECKPOINT), {"id": checkpoint_id}).first()
-
-
-def find_named(connection: Connection, name: str) -> Sequence[Row[Any]]:
-    """The experiment with this name, and the round of the Prefect or MLflow run with this id."""
-    return connection.execute(text(_NAMED), {"name": name}).all()
 
 
 def methods_in_use(connection: Connection) -> Sequence[str]:

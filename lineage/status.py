@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 from uuid import UUID
 
@@ -67,6 +68,17 @@ class RunningStage:
     """How many it has done in a second, on average. None until one is done."""
     seconds_left: float | None
     """For this stage, at that rate."""
+
+    def in_words(self) -> str:
+        parts = [f"{self.name}: {self.done:,}" + (f" of {self.total:,}" if self.total else "")]
+        if rate := self.rate:
+            seconds, unit = (
+                (1, "a second") if rate >= 1 else (60, "a minute") if rate >= 1 / 60 else (3600, "an hour")
+            )
+            parts.append(f"{rate * seconds:,.1f} {unit}")
+        if self.seconds_left is not None:
+            parts.append(f"{timedelta(seconds=round(self.seconds_left))} left in this stage")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

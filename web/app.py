@@ -20,7 +20,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lineal.methods.errors import InputError, LinealError
 from lineal.methods.registry import built_in_methods
-from lineal.web import pages, search
+from lineal.web import comparison, pages, search
 from lineal.web.method import MethodPages, all_pages, pages_of
 from lineal.web.rendering import TEMPLATES
 from lineal.workspace.database import database, has_database, reading
@@ -100,6 +100,7 @@ def create_app() -> ASGIApp:
         Route("/", pages.home),
         Route("/experiments/{name}", pages.experiment),
         Route("/rounds/{id:id}", pages.one_round),
+        Route("/compare", comparison.comparison),
         Route("/search", search.results),
         Route("/style.css", _stylesheet),
         Route("/icon.svg", _icon),

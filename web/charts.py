@@ -1,4 +1,4 @@
-"""The geometry of charts: a line with intervals, or bars, beside any reference levels."""
+"""The geometry of charts: lines with intervals, or bars, beside any reference levels."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,8 @@ class Point(NamedTuple):
     link: str = ""
     aside: bool = False
     """Drawn beside the line, like a round that is not on the head's branch."""
+    series: int = 0
+    """The line that it is on. Points of several lines stand a little apart, so that all intervals show."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,11 @@ def _step(span: float, most: int) -> float:
     return next(unit * factor for factor in (1, 2, 5, 10) if span / (unit * factor) <= most * (1 + 1e-9))
 
 
-def _y_ticks(values: Sequence[float]) -> list[float]:
-    low = min(0, *values)
-    high = max(0, *values)
+def _y_ticks(values: Sequence[float], from_zero: bool) -> list[float]:
+    if from_zero or max(values) - min(values) <= 1e-4 * max(1, *map(abs, values)):
+        values = [0, *values]
+    low = min(values)
+    high = max(values)
     step = _step(high - low if high - low > 1e-6 else 1, 4)  # Rounding noise is drawn flat.
     first = math.floor(low / step + 1e-9)
     return [place * step for place in range(first, max(math.ceil(high / step - 1e-9), first + 1) + 1)]
@@ -65,18 +69,21 @@ def chart(
     *,
     percent: bool = False,
     size: tuple[int, int] = NARROW,
+    from_zero: bool = True,
 ) -> Chart | None:
-    """The x values are whole numbers, and the y axis includes 0. None if no point is finite."""
+    """The x values are whole numbers. None if no point is finite."""
     if not (points := [point for point in points if _finite(point.y)]):
         return None
     width, height = size
     levels = levels or {}
     heights = [value for point in points for value in point[1:4] if isinstance(value, int | float)]
-    ticks = _y_ticks([value for value in (*heights, *levels.values()) if _finite(value)])
+    ticks = _y_ticks([value for value in (*heights, *levels.values()) if _finite(value)], from_zero)
     first = int(min(point.x for point in points))
     last = int(max(point.x for point in points))
     slot = (width - _LEFT - _RIGHT) / (last - first + 1)
     stride = max(1, round(_step(last - first + 1, width // 50)))
+    last_series = max(point.series for point in points)
+    apart = min(9, slot / 2 / (last_series + 1))
 
     def place_x(x: float) -> float:
         return round(_LEFT + (x - first + 0.5) * slot, 1)
@@ -88,7 +95,8 @@ def chart(
         low, high = (
             place_y(end) if end is not None and _finite(end) else None for end in (point.low, point.high)
         )
-        return point._replace(x=place_x(point.x), y=place_y(point.y), low=low, high=high)
+        x = round(place_x(point.x) + (point.series - last_series / 2) * apart, 1)
+        return point._replace(x=x, y=place_y(point.y), low=low, high=high)
 
     def tick_label(tick: float) -> str:
         if percent:

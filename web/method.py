@@ -53,6 +53,8 @@ class MethodPages(Protocol):
     path, a built-in one gets it, or else the one that was used first."""
     ID_KINDS: Sequence[IdKind]
     SEARCH_LISTS: Sequence[SearchList]
+    SHARES: Sequence[str]
+    """Its metrics that are shown as percentages, as in "pass_at_*". Those named "*_share" always are."""
 
     def experiment_section(self, request: Request, connection: Connection, name: str) -> str:
         """The method's part of an experiment's page, like `round_section`."""

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
 from lineal.db.rounds import rounds_left
-from lineal.methods.errors import InputError
+from lineal.methods.errors import InputError, Outage
 from lineal.methods.registry import suggested_recipe
 from lineal.methods.statistics import Estimate
 from lineal.workspace.console import plain
-from lineal.workspace.database import has_database, reading
+from lineal.workspace.database import database, has_database, reading
 from lineal.workspace.services import addresses
+
+SHARE = ".1%"
+"""The format of every share on every page."""
+REFRESH_SECONDS = 5
 
 
 def _displayed(value: object) -> object:
@@ -66,6 +70,7 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "around": _around,
     "figure": figure,
     "form": format,
+    "share": lambda value: format(value, SHARE),
     "text": lambda data: data.decode(errors="backslashreplace"),
     "words": lambda name: name.replace("_", " "),
 }
@@ -92,7 +97,7 @@ class Templates:
         )
         self._environment.filters.update(_FILTERS, **filters or {})
         self._environment.globals.update(names)
-        for name in ("base.html", "parts.html", "figures.html", *loader.list_templates()):
+        for name in ("base.html", "parts.html", "figures.html", "lists.html", *loader.list_templates()):
             if name.endswith(".html"):
                 self._environment.get_template(name)  # Compiled at the start, so that no view waits for it.
 
@@ -104,8 +109,8 @@ class Templates:
 
         def here(**changes: object) -> str:
             """This page's address with other parameters. None removes one."""
-            parameters = {**request.query_params, **changes}
-            query = {name: value for name, value in parameters.items() if value is not None}
+            kept = [pair for pair in request.query_params.multi_items() if pair[0] not in changes]
+            query = [(name, value) for name, value in (*kept, *changes.items()) if value not in (None, "")]
             return f"{request.url.path}?{urlencode(query)}".rstrip("?")
 
         @functools.cache
@@ -113,7 +118,13 @@ class Templates:
             with reading() as connection:
                 return rounds_left(connection)
 
-        shared = {"here": here, "left": left, "parameters": request.query_params, "pages": _service_pages()}
+        shared = {
+            "here": here,
+            "left": left,
+            "parameters": request.query_params,
+            "pages": _service_pages(),
+            "REFRESH_SECONDS": REFRESH_SECONDS,
+        }
         return Markup(self._environment.get_template(template).render(shared | values))
 
 
@@ -127,6 +138,10 @@ def history() -> Iterator[Connection]:
         raise InputError(
             f"This workspace is empty. `lineal run {suggested_recipe()}` makes a first experiment."
         )
+    try:
+        database()
+    except InputError as error:  # It is out of reach, which is no fault of the page's address.
+        raise Outage(str(error)) from None
     with reading() as connection:
         yield connection
 
@@ -138,8 +153,9 @@ def cursor(request: Request) -> int:
     return int(given)
 
 
-def choice(request: Request, name: str, choices: Container[str]) -> str | None:
+def choice(request: Request, name: str, choices: Collection[str]) -> str | None:
     """The value of an optional parameter, which must be one of `choices`."""
     if (given := request.query_params.get(name)) is not None and given not in choices:
-        raise HTTPException(400, f"The parameter '{name}' cannot be {given[:40]!r}.")
+        takes = ", ".join(list(choices)[:30]) or "nothing here"
+        raise HTTPException(400, f"The parameter '{name}' cannot be {given[:40]!r}. It takes: {takes}.")
     return given

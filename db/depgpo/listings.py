@@ -1,11 +1,11 @@
-"""Reads an epoch's summary, and lists its groups, commands and demonstrations."""
+"""Reads an epoch's summary, and lists its groups, trajectories and demonstrations."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, MappingResult, Row, select, text
 
-from lineal.db.paging import Page, fetch_page, scan_page
+from lineal.db.paging import Listing, Page, fetch_page, says
 from lineal.db.policy.groups import groups_with_tasks
 from lineal.db.policy.tables import groups, trajectories
 from lineal.methods.errors import InputError
@@ -30,22 +30,57 @@ _MEMBERS = """(
     SELECT json_agg(json_build_object('id', t.id, 'reward', t.reward, 'fallback', k.fallback)
                     ORDER BY t.sample)
     FROM trajectories t LEFT JOIN trajectory_credits k ON k.trajectory_id = t.id WHERE t.group_id = g.id)"""
-_TASK = "JOIN round_tasks rt ON (rt.round_id, rt.split, rt.task_id) = (g.round_id, g.split, g.task_id)"
+TASK = "JOIN round_tasks rt ON (rt.round_id, rt.split, rt.task_id) = (g.round_id, g.split, g.task_id)"
 _GROUPS = f"""
 SELECT g.id, g.split, g.batch, g.flat, g.replaced, rt.name AS task, {_MEMBERS} AS trajectories
 FROM (SELECT * FROM groups g WHERE g.round_id = :round AND g.id > :after AND g.flat IS NOT NULL AND {{}}
-      ORDER BY g.id LIMIT :limit) g {_TASK} ORDER BY g.id"""
+      ORDER BY g.id LIMIT :limit) g {TASK} ORDER BY g.id"""
 _REWARDS = """
 SELECT g.batch, avg(t.reward) FROM groups g JOIN trajectories t ON t.group_id = g.id
 WHERE g.round_id = :round AND g.split = 'train' AND g.draw = 0 AND t.reward IS NOT NULL
 GROUP BY 1 ORDER BY 1"""
-_BY_PHRASE = f"""
-SELECT c.id, c.trajectory_id, c.number, c.text, rt.name AS task, g.round_id, r.number AS round_number,
-       e.name AS experiment
-FROM (SELECT * FROM commands WHERE id > :after AND id <= :until
-      AND strpos(lower(text COLLATE "C"), lower(:phrase COLLATE "C")) > 0 ORDER BY id LIMIT :limit) c
-JOIN trajectories t ON t.id = c.trajectory_id JOIN groups g ON g.id = t.group_id {_TASK}
-JOIN rounds r ON r.id = g.round_id JOIN experiments e ON e.id = r.experiment_id ORDER BY c.id"""
+OUTCOMES = {
+    "passed": "t.reward >= 1",
+    "failed": "t.reward < 1",
+    "error": "t.error IS NOT NULL",
+    "flagged": "cardinality(t.flags) > 0",
+    "verifier_failed": "t.failure IS NOT NULL",
+}
+_OUTCOME = " ".join(f"WHEN '{name}' THEN {condition}" for name, condition in OUTCOMES.items())
+_CREDIT = "CASE WHEN t.error IS NULL THEN coalesce(k.fallback, 'redistributed') ELSE '' END"
+_STEPS = "(SELECT count(*) FROM steps WHERE trajectory_id = t.id)"
+_JOINED = (
+    f"JOIN groups g ON g.id = t.group_id {TASK} LEFT JOIN trajectory_credits k ON k.trajectory_id = t.id"
+)
+TRAJECTORIES = Listing(
+    rows=f"trajectories t {_JOINED} WHERE g.round_id = :round",
+    conditions={
+        "task": f"""CASE WHEN EXISTS (SELECT FROM round_tasks WHERE round_id = :round AND name = :task)
+                    THEN rt.name = :task ELSE {says("rt.name", "task")} END""",
+        "split": "g.split = :split",
+        "outcome": f"CASE CAST(:outcome AS text) {_OUTCOME} END",
+        "ending": "t.ending = :ending",
+        "fallback": f"""CASE CAST(:fallback AS text) WHEN 'any' THEN {_CREDIT} IN {FALLBACKS}
+                        WHEN 'none' THEN {_CREDIT} = 'redistributed' ELSE {_CREDIT} = :fallback END""",
+        "min_reward": "t.reward >= :min_reward",
+        "max_reward": "t.reward <= :max_reward",
+        "update": "g.split = 'train' AND g.batch = :update",
+    },
+    sorts={
+        "id": "t.id",
+        "task": "rt.name",
+        "update": "CASE g.split WHEN 'train' THEN g.batch ELSE 0 END",
+        "reward": "coalesce(t.reward, '-infinity')",
+        "steps": _STEPS,
+        "ending": "t.ending",
+        "fallback": _CREDIT,
+    },
+    shown=f"""
+SELECT t.id, t.group_id, t.reward, t.ending, left(t.error, 200) AS error, t.failure IS NOT NULL AS failure,
+       t.flags, k.fallback, g.split, g.batch, rt.name AS task, {_STEPS} AS steps
+FROM page JOIN trajectories t USING (id) {_JOINED}""",
+)
+"""A round's trajectories. Its parameter is `round`."""
 
 
 def credit_usage(connection: Connection, round_id: int) -> Row[Any] | None:
@@ -83,10 +118,6 @@ def members_of(connection: Connection, group_id: int) -> Sequence[dict[str, Any]
     return (
         connection.scalar(text(f"SELECT {_MEMBERS} FROM groups g WHERE g.id = :id"), {"id": group_id}) or []
     )
-
-
-def commands_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    return scan_page(connection, "commands", _BY_PHRASE, after, seconds, phrase=phrase)
 
 
 def group_of(connection: Connection, trajectory_id: int) -> Row[Any]:

@@ -111,6 +111,13 @@ samples = Table(
     link("game_id", "games", "The checkpoint's own game that it is from.", nullable=True, index=True),
     UniqueConstraint("round_id", "purpose", "number"),
     Index(None, "record_id", postgresql_using="hash"),  # Unlike a B-tree, it takes a tag of any length.
+    Index(  # Finds a game by the last part of its address.
+        "samples_address_end_idx",
+        text("split_part(record_id, '/', -1)"),
+        postgresql_using="hash",
+        postgresql_where=text("record_id LIKE 'http%'"),
+    ),
+    Index(None, "round_id", "purpose", "source_id", postgresql_include=["id"]),
     one_of("purpose", "held_out", "expert", "curriculum", "roots"),
     comment="A position drawn from a source, and its place there.",
 )
@@ -141,7 +148,11 @@ roots = Table(
         "expert_moves", Text, "The expert's likeliest moves in UCI notation, if the teacher followed it."
     ),
     UniqueConstraint("sample_id", "depth"),
-    Index(None, "round_id", "outcome", "id"),  # The funnel then reads none of the texts, and lists are paged.
+    Index(  # The funnel then reads none of the texts, nor does a list that is filtered or sorted.
+        "roots_listing_idx",
+        *("round_id", "outcome", "id"),
+        postgresql_include=["sample_id", "depth", "cp", "mate"],
+    ),
     Index("roots_placement_idx", text("split_part(fen, ' ', 1)")),
     one_of("outcome", *OUTCOMES),
     _one_score(),

@@ -4,7 +4,50 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, text
 
-from lineal.db.paging import Page, fetch_page, scan_page
+from lineal.db.paging import Listing, Page, says, scan_page
+from lineal.db.rcopd.tables import FELL_BACK
+
+_PROBLEM = """JOIN problems p ON p.id = c.problem_id
+JOIN round_problems rp ON (rp.round_id, rp.split, rp.problem_id) = (c.round_id, c.split, c.problem_id)"""
+_REPAIRS = "(SELECT count(*) - 1 FROM segments s WHERE s.chain_id = c.id)"
+_TAUGHT = "(SELECT coalesce(sum(end_token - first_token), 0) FROM spans s WHERE s.chain_id = c.id)"
+CHAINS = Listing(
+    rows=f"chains c {_PROBLEM} WHERE c.round_id = :round",
+    conditions={
+        "problem": f"""
+            CASE WHEN EXISTS (SELECT FROM round_problems WHERE round_id = :round AND name = :problem)
+            THEN rp.name = :problem ELSE {says("rp.name || ' ' || p.statement", "problem")} END""",
+        "split": "c.split = :split",
+        "ending": "c.ending = :ending",
+        "fallback": f"({FELL_BACK}) = (:fallback = 'yes')",
+        "repairs": f"{_REPAIRS} = :repairs",
+        "update": "c.split = 'train' AND c.batch = :update",
+    },
+    sorts={
+        "id": "c.id",
+        "problem": "rp.name",
+        "update": "CASE c.split WHEN 'train' THEN c.batch ELSE 0 END",
+        "repairs": _REPAIRS,
+        "taught": _TAUGHT,
+        "ending": "c.ending",
+    },
+    shown=f"""
+SELECT c.id, c.split, c.batch, c.ending, rp.name AS problem, left(p.statement, 200) AS statement,
+       {_REPAIRS} AS repairs, {_TAUGHT} AS taught
+FROM page JOIN chains c USING (id) {_PROBLEM}""",
+)
+"""A round's chains. Its parameter is `round`."""
+_BY_PHRASE = f"""
+SELECT c.id, c.ending, c.round_id, found.text, rp.name AS problem, e.name AS experiment,
+       r.number AS round_number
+FROM chains c {_PROBLEM} JOIN rounds r ON r.id = c.round_id JOIN experiments e ON e.id = r.experiment_id,
+LATERAL (SELECT text FROM (
+             SELECT unnest(ARRAY[p.statement, rp.name, p.solution, replace(c.ending, '_', ' ')])
+             UNION ALL SELECT array_to_string(steps, '') FROM segments WHERE chain_id = c.id
+             UNION ALL SELECT concat_ws(E'\\n', reason, goal, repair, path_to_anchor, flaw, reply)
+                       FROM diagnoses WHERE chain_id = c.id
+         ) texts(text) WHERE {says("text")} LIMIT 1) found
+WHERE c.id > :after AND c.id <= :until ORDER BY c.id LIMIT :limit"""
 
 
 def provenance_of(connection: Connection, chain_id: int) -> Row[Any] | None:
@@ -45,23 +88,6 @@ def correct_by_update(connection: Connection, round_id: int) -> dict[int, float]
     return dict(connection.execute(text(query), {"round": round_id}).all())
 
 
-def chains_of(connection: Connection, round_id: int, split: str, ending: str | None, after: int) -> Page:
-    query = """
-        SELECT c.id, c.batch, c.ending, left(p.statement, 200) AS statement,
-               (SELECT count(*) - 1 FROM segments s WHERE s.chain_id = c.id) AS repairs
-        FROM chains c JOIN problems p ON p.id = c.problem_id
-        WHERE c.round_id = :round AND c.split = :split AND c.ending = coalesce(:ending, c.ending)
-          AND c.id > :after
-        ORDER BY c.id LIMIT :limit"""
-    return fetch_page(connection, query, after, round=round_id, split=split, ending=ending)
-
-
 def chains_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    """The chains whose problem holds the phrase."""
-    query = """
-        SELECT c.id, c.ending, c.round_id, p.statement, e.name AS experiment, r.number AS round_number
-        FROM chains c JOIN problems p ON p.id = c.problem_id JOIN rounds r ON r.id = c.round_id
-        JOIN experiments e ON e.id = r.experiment_id
-        WHERE c.id > :after AND c.id <= :until AND strpos(lower(p.statement), lower(:phrase)) > 0
-        ORDER BY c.id LIMIT :limit"""
-    return scan_page(connection, "chains", query, after, seconds, phrase=phrase)
+    """The chains whose problem, ending, segments or diagnoses hold the phrase."""
+    return scan_page(connection, "chains", _BY_PHRASE, after, seconds, cost=8, phrase=phrase)

@@ -1,4 +1,4 @@
-"""The pages of the session's experiments, and of a copy of them in which every free text is hostile."""
+"""The pages of the session's experiments, and of two copies: one with hostile texts, and one with trouble."""
 
 import shutil
 import threading
@@ -13,7 +13,9 @@ from lineal.workspace.database import database, database_url
 from lineal.workspace.doors import page_token, with_token
 from lineal.workspace.dumps import dump_database, run_client
 from lineal.workspace.postgres import embedded_url
+from tests.web import troubles
 from tests.web.hostile import plant
+from tests.workspaces import switched
 
 
 @pytest.fixture(scope="session")
@@ -58,15 +60,38 @@ def page(queen, depgpo, site, chromium, workspace):
 
 
 @pytest.fixture(scope="session")
-def hostile_url(workspace, queen, depgpo, tmp_path_factory):
-    dump, url = tmp_path_factory.mktemp("hostile") / "lineal.dump", database_url(workspace)
+def copy_database(workspace, queen, depgpo, tmp_path_factory):
+    dump, url = tmp_path_factory.mktemp("copied") / "lineal.dump", database_url(workspace)
     dump_database(workspace, url, dump)
-    with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.exec_driver_sql("CREATE DATABASE hostile")
-    run_client(workspace, "pg_restore", url.set(database="hostile"), "--single-transaction", str(dump))
-    with psycopg.connect(embedded_url(workspace, "hostile")) as connection:
+
+    def copy(name):
+        with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        run_client(workspace, "pg_restore", url.set(database=name), "--single-transaction", str(dump))
+        return embedded_url(workspace, name)
+
+    return copy
+
+
+@pytest.fixture(scope="session")
+def hostile_url(copy_database, queen):
+    with psycopg.connect(url := copy_database("hostile")) as connection:
         plant(connection, queen)
-    return embedded_url(workspace, "hostile")
+    return url
+
+
+@pytest.fixture(scope="session")
+def planted_troubles(copy_database, queen, depgpo):
+    with switched(LINEAL_DATABASE_URL=(url := copy_database("troubled"))):
+        return url, troubles.plant(queen, depgpo)
+
+
+@pytest.fixture
+def troubled(planted_troubles, monkeypatch):
+    """Points the pages and the command line at the troubled copy, and gives the ids of what was planted."""
+    url, ids = planted_troubles
+    monkeypatch.setenv("LINEAL_DATABASE_URL", url)
+    return ids
 
 
 @pytest.fixture

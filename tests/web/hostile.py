@@ -49,6 +49,11 @@ def plant(connection, queen):
         """INSERT INTO experiments (name, method, recipe, overrides, head_id, forked_from_id)
            SELECT 'offshoot', method, recipe, overrides, head_id, head_id FROM experiments
            WHERE name = %(queen)s""",
+        """INSERT INTO events (experiment_id, kind, detail)
+           SELECT id, 'forked', 'from ' || %(queen)s || '; ' || %(text)s FROM experiments
+           WHERE name = 'offshoot'""",
+        "UPDATE experiments SET recipe = jsonb_set(recipe, '{exclude,phrases}', to_jsonb(ARRAY[%(text)s::text])) "
+        "WHERE name = 'offshoot'",
         """UPDATE experiments SET head_id = (SELECT parent_id FROM rounds WHERE id = head_id)
            WHERE name = %(queen)s""",
     ):

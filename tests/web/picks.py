@@ -1,4 +1,7 @@
-"""Rows of the session's experiments that have something to show."""
+"""Rows of the session's experiments that have something to show, and the links that a list shows."""
+
+import re
+from html import unescape
 
 
 def recursed_example(sql, experiment):
@@ -15,3 +18,13 @@ def writing_trajectory(sql, experiment):
         SELECT * FROM command_credit
         WHERE experiment = '{experiment}' AND split = 'train' AND lines_written > 0
         ORDER BY fallback IS NOT NULL, credit DESC, trajectory_id LIMIT 1""")[0]
+
+
+def walk(client, path, link=r'class="card root" href="([^"]+)"'):
+    """The matching links on a list's pages, and the number of pages."""
+    found, pages = [], 0
+    while path:
+        text, pages = client.get(path).raise_for_status().text, pages + 1
+        found += re.findall(link, text)
+        path = (following := re.search(r'rel="next" href="([^"]+)"', text)) and unescape(following[1])
+    return found, pages

@@ -79,6 +79,7 @@ def test_the_tree_shows_rolled_back_rounds_and_forks(page, hostile, queen):
 
 def test_markup_and_escape_codes_show_as_text(page, hostile, sql, queen, depgpo):
     example, ran = recursed_example(sql, queen), writing_trajectory(sql, depgpo)
+    [group] = sql(f"SELECT group_id FROM trajectories WHERE id = {ran['trajectory_id']}")
     places = {
         f"/examples/{example['example_id']}": (
             ".texts .prose",
@@ -91,7 +92,12 @@ def test_markup_and_escape_codes_show_as_text(page, hostile, sql, queen, depgpo)
         f"/rounds/{example['round_id']}": (".notice",),
         f"/rounds/{example['round_id']}/roots": (".root",),
         f"/rounds/{ran['round_id']}": ("#groups",),
-        f"/experiments/{queen}": (),
+        f"/rounds/{ran['round_id']}/trajectories?task={MARKUP}": ("table",),
+        f"/groups/{group['group_id']}": ("h2", ".instruction", ".shell", ".output", ".passage"),
+        f"/experiments/{queen}": ("#note",),
+        "/experiments/offshoot": ("#origin",),
+        f"/?text={MARKUP}": ("table",),
+        f"/compare?with={queen}&with=offshoot": (),
         f"/search?q={MARKUP}": (".root mark", "table mark"),
     }
     for path, parts in places.items():

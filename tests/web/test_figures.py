@@ -1,10 +1,13 @@
 import random
+import re
+from types import SimpleNamespace
 
 from lineal.methods.depgpo.credit import assign_credit
 from lineal.methods.terminal.evidence import Checked, Command, Evidence, FileVersion, Read
 from lineal.web.charts import Point, chart
 from lineal.web.depgpo.graphs import dependency_arcs
 from lineal.web.queen.boards import picture
+from lineal.web.trees import checkpoint_tree
 
 
 def test_pieces_and_arrows_stand_on_their_squares():
@@ -48,3 +51,55 @@ def test_only_edges_that_carry_credit_to_the_verifier_are_marked():
         "The verifier checked what c3 left": True,
         "The verifier checked what c4 left": True,
     }
+
+
+def test_a_chart_of_several_lines_need_not_begin_at_zero():
+    points = [Point(x, 0.5 + x / 100, series=series) for x in range(3) for series in range(3)]
+    drawn = chart(points, percent=True, from_zero=False)
+    assert (drawn.y_ticks[0][1], drawn.y_ticks[-1][1]) == ("50%", "52%")
+    places = [point.x for point in drawn.points]
+    assert places == sorted(set(places))
+    assert chart([Point(1, 0.5)], from_zero=False).y_ticks[0][1] == "0"
+
+
+def covered(path):
+    """The points along a line of the tree, without its ends. A bend counts as its corner."""
+    x = y = 0
+    points = set()
+    for command, numbers in re.findall(r"([MhHVq])([-\d ]+)", path):
+        *_, last = values = [int(number) for number in numbers.split()]
+        if command == "M":
+            x, y = values
+            continue
+        if command == "q":
+            to_x, to_y = x + values[2], y + values[3]
+        else:
+            to_x, to_y = {"h": (x + last, y), "H": (last, y), "V": (x, last)}[command]
+            points |= {(a, b) for a in range(x, to_x + 1) for b in range(y, to_y + 1)} - {
+                (x, y),
+                (to_x, to_y),
+            }
+        x, y = to_x, to_y
+    return points
+
+
+def test_no_line_of_the_tree_crosses_or_covers_another():
+    rng = random.Random(0)
+    for _ in range(100):
+        parents = {key: rng.randrange(1, key) if key > 1 else None for key in range(1, rng.randint(3, 14))}
+        along = [rng.choice(list(parents))]
+        while parent := parents[along[0]]:
+            along.insert(0, parent)
+        shared = {"number": 0, "state": "done", "inherited": False, "alias": None, "checkpoint_id": None}
+        rounds = {key: SimpleNamespace(id=key, label=str(key), **shared) for key in parents}
+        status = SimpleNamespace(
+            head=rounds[along[-1]],
+            rounds=[rounds[key] for key in along],
+            other_rounds=[item for key, item in rounds.items() if key not in along],
+        )
+        forks = [SimpleNamespace(name="f", forked_from_id=rng.choice(list(parents))) for _ in range(4)]
+        nodes = checkpoint_tree(status, parents, [], forks).nodes
+        assert len({(node.x, node.y) for node in nodes}) == len(parents) + len(forks)
+        assert {node.label for node in nodes if node.y == nodes[0].y} == set(map(str, along))
+        lines = [covered(node.edge) for node in nodes[1:]]
+        assert all(lines) and sum(map(len, lines)) == len(set().union(*lines))

@@ -1,6 +1,3 @@
-import re
-from html import unescape
-
 import chess
 import httpx
 import pytest
@@ -12,20 +9,10 @@ from lineal.workspace.daemons import Daemon
 from lineal.workspace.doors import with_token
 from lineal.workspace.services import addresses, start_lineage_pages
 from tests.web.hostile import CONTROLS, MARKUP, PAYLOAD
-from tests.web.picks import recursed_example, writing_trajectory
+from tests.web.picks import recursed_example, walk, writing_trajectory
 
 LINKS = """SELECT coalesce('/examples/' || x.id, '/roots/' || t.id) AS link, outcome
            FROM roots t LEFT JOIN examples x ON x.root_id = t.id"""
-
-
-def walk(client, path, link=r'class="card root" href="([^"]+)"'):
-    """The matching links on a list's pages, and the number of pages."""
-    found, pages = [], 0
-    while path:
-        text, pages = client.get(path).raise_for_status().text, pages + 1
-        found += re.findall(link, text)
-        path = (following := re.search(r'rel="next" href="([^"]+)"', text)) and unescape(following[1])
-    return found, pages
 
 
 def searched(client, query, **more):
@@ -58,6 +45,24 @@ def test_nothing_can_be_written_and_no_script_may_run(client):
         ("/experiments/qu%00een", 404, "There is no experiment"),
         ("/rounds/HEAD/roots?after=-1", 400, "must be an id"),
         ("/rounds/HEAD/roots?outcome=lost", 400, "cannot be"),
+        ("/rounds/HEAD/roots?sort=fen", 400, "It takes: id, score"),
+        ("/rounds/HEAD/roots?sort=--id", 400, "cannot be"),
+        ("/rounds/HEAD/roots?depth=-1", 400, "must be a whole number"),
+        ("/rounds/HEAD/roots?depth=999999999&min_score=-9e99&after=999999999", 200, "There are none"),
+        ("/rounds/HEAD/roots?source=999999999", 400, "cannot be"),
+        ("/rounds/HEAD/trajectories?min_reward=nan", 400, "must be a number"),
+        ("/rounds/HEAD/trajectories?task=%00%25%27%ff&sort=&split=", 200, "There are none"),
+        (f"/rounds/HEAD/chains?problem={'x' * 501}", 400, "500 characters"),
+        ("/rounds/999999999/chains", 404, "No round has the id"),
+        ("/rounds/HEAD?refresh=1", 400, "It takes: off"),
+        ("/groups/999999999", 404, "No group has the id"),
+        ("/?tag=unheard", 400, "cannot be"),
+        ("/compare", 400, "Tick the experiments"),
+        ("/compare?with=qu%00een", 404, "There is no experiment"),
+        ("/compare?tag=un%00heard", 404, "No experiment is tagged"),
+        ("/compare?with=queen&metric=luck", 400, "cannot be"),
+        ("/compare?" + "&".join(f"with={n}" for n in range(33)), 400, "takes 32 experiments"),
+        ("/search?q=%22%20%22", 200, "Nothing was found"),
         ("/search?q=8/8/8/8/8/8/8/88", 400, "Not a FEN"),
         (f"/search?q={'x' * 501}", 400, "500 characters"),
         ("/search?q=%00%25%27%ff", 200, "Nothing was found"),

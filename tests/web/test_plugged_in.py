@@ -27,7 +27,7 @@ def write_atif(connection, stored, folder):
 ECHO = """
 from types import SimpleNamespace
 
-from lineal.db.overview import describe_round
+from lineal.db.searches import describe_round
 from lineal.web.method import IdKind, SearchList
 from lineal.web.rendering import Templates
 

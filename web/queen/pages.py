@@ -12,12 +12,15 @@ from lineal.db.overview import training_runs_of
 from lineal.db.paging import Page
 from lineal.db.queen.listings import (
     describe_example,
+    describe_merge,
     describe_root,
     examples_saying,
     funnel,
+    root_sources,
     roots_at,
     roots_from,
     roots_of,
+    roots_saying,
 )
 from lineal.db.queen.provenance import root_of
 from lineal.db.rounds import Round, get_experiment, get_round
@@ -25,12 +28,14 @@ from lineal.lineage.queen.why import derivation
 from lineal.methods.errors import InputError
 from lineal.methods.queen.decisions import OUTCOMES
 from lineal.methods.queen.positions import read_fen
+from lineal.web.lists import Filter, list_form, worded
 from lineal.web.method import IdKind, SearchList
 from lineal.web.queen.templating import TEMPLATES
 from lineal.web.queen.trying import invitation, try_page
-from lineal.web.rendering import choice, cursor, history
+from lineal.web.rendering import history
 
 _PLACEMENT = re.compile(r"(?:[1-8pnbrqkPNBRQK]+/){7}[1-8pnbrqkPNBRQK]+")
+_SORTS = {"id": "id", "score": "engine's score", "depth": "depth", "outcome": "outcome"}
 
 
 def experiment_section(request: Request, connection: Connection, name: str) -> str:
@@ -46,12 +51,19 @@ def round_section(request: Request, connection: Connection, stored: Round) -> st
 
 
 def roots(request: Request) -> Response:
-    outcome = choice(request, "outcome", OUTCOMES)
     with history() as connection:
         found = get_round(connection, request.path_params["id"])
-        listed = roots_of(connection, found.id, outcome, cursor(request))
+        filters = [
+            Filter("outcome", "Outcome", worded(OUTCOMES)),
+            Filter("source", "Source", root_sources(connection, found.id)),
+            Filter("depth", "Depth", "count"),
+            Filter("min_score", "Pawns from", "number"),
+            Filter("max_score", "Pawns to", "number"),
+        ]
+        form = list_form(request, filters, _SORTS)
+        listed = roots_of(connection, found.id, form.selection)
         runs = training_runs_of(connection, [found.id])
-    return TEMPLATES.page(request, "roots.html", round=found, outcome=outcome, roots=listed, runs=runs)
+    return TEMPLATES.page(request, "roots.html", round=found, form=form, roots=listed, runs=runs)
 
 
 def _derivation(request: Request, connection: Connection, root_id: int) -> Response:
@@ -94,12 +106,25 @@ ROUTES = {
     "/examples/{id:id}": example,
     "/try": try_page,
 }
-ID_KINDS = [IdKind("example", "/examples", describe_example), IdKind("root", "/roots", describe_root)]
+SHARES = ["legal", "*no_mistake", "true_*", "two_sentences", "fallbacks"]
+ID_KINDS = [
+    IdKind("example", "/examples", describe_example),
+    IdKind("root", "/roots", describe_root),
+    IdKind("merge", "/roots", describe_merge),
+]
 SEARCH_LISTS = [
     SearchList(
         "roots", "a FEN; a puzzle's or game's id", _find_roots, TEMPLATES, "found_roots.html", owns=_is_fen
     ),
     SearchList(
         "examples", "a phrase from an example", examples_saying, TEMPLATES, "found_examples.html", scans=True
+    ),
+    SearchList(
+        "verdicts and sources",
+        "a root's outcome, reason, false claim, players or file",
+        roots_saying,
+        TEMPLATES,
+        "found_roots.html",
+        scans=True,
     ),
 ]

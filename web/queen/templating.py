@@ -6,6 +6,7 @@ from pathlib import Path
 from lineal.lineage.queen.readings import ORIGINS, mover, san
 from lineal.methods.queen.decisions import OUTCOMES
 from lineal.methods.queen.explanation import FIELDS
+from lineal.methods.queen.scores import Score
 from lineal.web.queen.boards import PIECES, corner_of, picture
 from lineal.web.rendering import Templates
 
@@ -28,5 +29,6 @@ TEMPLATES = Templates(
     PIECES=PIECES,
     OUTCOMES=OUTCOMES,
     ORIGINS=ORIGINS,
+    Score=Score,
     picture=picture,
 )
