@@ -20,6 +20,7 @@ from sqlalchemy import text
 
 from benchmarks.generated_round import mined_pool, private_workspace
 from benchmarks.growth import store
+from lineal.db.queen.listings import root_sources
 from lineal.workspace.database import database, reading
 from lineal.workspace.doors import page_token
 from lineal.workspace.settings import current_workspace
@@ -31,6 +32,7 @@ SELECT round_id, experiment, sum(roots)::int AS roots, (array_agg(outcome ORDER 
 FROM round_funnel GROUP BY 1, 2 ORDER BY 3 DESC LIMIT 1"""
 _BASELINES = {
     "last page by OFFSET": "SELECT * FROM roots WHERE round_id = :round ORDER BY id OFFSET :roots - 24",
+    "last page by score": "SELECT * FROM roots WHERE round_id = :round ORDER BY cp OFFSET :roots - 24",
     "FEN without an index": "SELECT id FROM roots WHERE fen = :fen",
     "absent phrase by ILIKE": f"SELECT id FROM examples WHERE readable ILIKE '%{ABSENT}%'",
 }
@@ -61,6 +63,7 @@ def measure(repeats: int) -> dict[str, object]:
         round_id, experiment, roots, rarest = connection.execute(text(_LARGEST)).one()
         query = text("SELECT id, root_id, fen FROM examples WHERE round_id = :round")
         picks = random.Random(0).choices(connection.execute(query, {"round": round_id}).all(), k=repeats)
+        source = next(iter(root_sources(connection, round_id)))
         baselines = {}
         for name, statement in _BASELINES.items():
             began = time.perf_counter()
@@ -78,6 +81,11 @@ def measure(repeats: int) -> dict[str, object]:
                 "round": f"/rounds/{round_id}",
                 "roots": f"/rounds/{round_id}/roots?after={root_id}",
                 "rarest outcome": f"/rounds/{round_id}/roots?outcome={rarest}&after={root_id}",
+                "roots by score": f"/rounds/{round_id}/roots?sort=-score&after={root_id}",
+                "roots by outcome": f"/rounds/{round_id}/roots?sort=outcome&after={root_id}",
+                "roots in a range": f"/rounds/{round_id}/roots?depth=0&min_score=0.2&after={root_id}",
+                "roots of a source": f"/rounds/{round_id}/roots?source={source}&sort=score&after={root_id}",
+                "comparison": f"/compare?with={experiment}",
                 "example": f"/examples/{example_id}",
                 "search by id": f"/search?q={root_id}",
                 "search by FEN": f"/search?{urlencode({'q': fen})}",

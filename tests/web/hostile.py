@@ -52,8 +52,9 @@ def plant(connection, queen):
         """INSERT INTO events (experiment_id, kind, detail)
            SELECT id, 'forked', 'from ' || %(queen)s || '; ' || %(text)s FROM experiments
            WHERE name = 'offshoot'""",
-        "UPDATE experiments SET recipe = jsonb_set(recipe, '{exclude,phrases}', to_jsonb(ARRAY[%(text)s::text])) "
-        "WHERE name = 'offshoot'",
+        """UPDATE experiments
+           SET recipe = jsonb_set(recipe, '{exclude,phrases}', to_jsonb(ARRAY[%(text)s::text]))
+           WHERE name = 'offshoot'""",
         """UPDATE experiments SET head_id = (SELECT parent_id FROM rounds WHERE id = head_id)
            WHERE name = %(queen)s""",
     ):

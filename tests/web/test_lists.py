@@ -61,7 +61,8 @@ def test_roots(check, troubled, sql):
 
 def test_trajectories(check, troubled, sql):
     rows = sql(f"""SELECT v.*, trajectory_id AS id, trajectory_id::text AS link, g.batch
-                   FROM trajectory_outcomes v JOIN groups g ON g.id = group_id WHERE v.round_id = {troubled.epoch}""")
+                   FROM trajectory_outcomes v JOIN groups g ON g.id = group_id
+                   WHERE v.round_id = {troubled.epoch}""")
     scored = [row for row in rows if row["error"] is None]
     task = rows[0]["task"]
     reason = next(row["fallback"] for row in scored if row["fallback"])
@@ -121,7 +122,8 @@ def test_chains(check, troubled, sql):
 
 def test_experiments(check, troubled, sql, client):
     rows = sql("""SELECT id, name AS link, method, tags,
-                         (SELECT count(*) FROM rounds WHERE experiment_id = e.id) AS rounds FROM experiments e""")
+                         (SELECT count(*) FROM rounds WHERE experiment_id = e.id) AS rounds
+                  FROM experiments e""")
     filters = [
         ({"text": "GAIN holds"}, lambda row: row["link"] == "wider"),
         ({"text": "goes-on"}, lambda row: row["link"] == LONG_NAME),

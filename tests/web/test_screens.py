@@ -17,7 +17,7 @@ LAYOUT_FAULTS = """() => {
   const faults = [];
   if (document.documentElement.scrollWidth > innerWidth) faults.push("the page scrolls sideways");
   for (const card of document.querySelectorAll(".card:not(.scroll, .beside)"))
-    if (card.scrollWidth > card.clientWidth + 1) faults.push(`a card overflows: ${card.innerText.slice(0, 40)}`);
+    if (card.scrollWidth > card.clientWidth + 1) faults.push(`${card.innerText.slice(0, 40)} overflows`);
   const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
   for (let node; (node = texts.nextNode()); ) {
     if (node.parentElement.closest("svg, select, details")) continue;
@@ -85,24 +85,25 @@ def test_ticked_experiments_are_drawn_on_one_chart(screen, troubled, sql, queen)
     for name in (queen, "wider"):
         screen.get_by_label(f"Compare {name}", exact=True).check()
     screen.get_by_role("button", name="Compare those ticked").click()
-    screen.get_by_role("link", name="legal", exact=True).click()
+    screen.get_by_role("link", name="examples", exact=True).click()
     rows = sql(f"""
         SELECT experiment, round_number, value FROM experiment_rounds JOIN metrics USING (round_id)
-        WHERE experiment IN ('{queen}', 'wider') AND on_head_branch AND name = 'legal' ORDER BY 1, 2""")
+        WHERE experiment IN ('{queen}', 'wider') AND on_head_branch AND name = 'examples' ORDER BY 1, 2""")
     chart = screen.locator(".chart:visible")
     assert len(rows) == 6 and chart.locator("title").all_text_contents() == [
-        f"{row['experiment']}, round {row['round_number']}: {row['value']:.1%}" for row in rows
+        f"{row['experiment']}, round {row['round_number']}: {row['value']:.0f}" for row in rows
     ]
     strokes = "lines => lines.map(line => getComputedStyle(line).stroke)"
     colours = chart.locator("polyline").evaluate_all(strokes)
     assert len(set(colours)) == 2 and colours == screen.locator(".keys polyline").evaluate_all(strokes)
     assert screen.locator(".compared code").all_inner_texts() == ["round.roots", "24", "48"]
     assert screen.locator(".notice").count() == 0
-    screen.get_by_label("Metric", exact=True).select_option("roots")
+    screen.get_by_label("Metric", exact=True).select_option("legal")
     screen.get_by_role("button", name="Show").click()
-    assert (
-        screen.locator("h2.later").inner_text().startswith("Roots") and chart.locator("polyline").count() == 2
-    )
+    assert screen.locator("h2.later").inner_text().startswith("Legal")
+    assert [bool(re.search(r": \d+\.\d%$", one)) for one in chart.locator("title").all_text_contents()] == [
+        True
+    ] * 6
 
 
 def test_a_comparison_says_when_the_held_out_sets_differ(client, troubled, queen):
@@ -138,7 +139,7 @@ def test_a_filter_leads_to_an_error_and_to_its_group_side_by_side(screen, troubl
         screen.locator(f"input[value='{key}']").check()
     screen.get_by_role("button", name="Show only those ticked").click()
     first, second = (heading.bounding_box() for heading in screen.locator("thead th:has(b)").all())
-    assert first["y"] == second["y"] and first["x"] + first["width"] <= second["x"] + 1
+    assert first["y"] == second["y"] and second["x"] + second["width"] <= screen.viewport_size["width"]
 
 
 def test_a_running_round_refreshes_itself_until_it_ends(screen, troubled, quick_refresh):

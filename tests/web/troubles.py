@@ -1,4 +1,4 @@
-"""What weeks of work leave in a workspace: forks, unfinished rounds, every drop reason, errors, long outputs."""
+"""What weeks of work leave: forks, unfinished rounds, every drop reason, errors, long outputs."""
 
 import time
 from contextlib import contextmanager
@@ -39,23 +39,31 @@ TRAJECTORIES = """
 UPDATE trajectories SET reward = NULL, error = 'The sandbox vanished. ' || repeat('x', 3000), failure = NULL,
                         flags = '{}' WHERE group_id = :group AND sample = 0;
 
-UPDATE trajectories SET reward = 0, error = NULL, flags = '{conftest.py}', failure = 'It removed the interpreter.'
+UPDATE trajectories SET reward = 0, error = NULL, flags = '{conftest.py}',
+                        failure = 'It removed the interpreter.'
 WHERE group_id = :group AND sample = 1;
 
 UPDATE trajectories SET reward = 0.25, error = NULL, failure = NULL, flags = '{}',
                         verifier_output = convert_to(repeat('FAILED test_zebra ', 500), 'UTF8')
 WHERE group_id = :group AND sample = 2;
 
-UPDATE commands SET output = convert_to(repeat('w', 5000) || repeat(E'a long line\\n', 5000) || 'Schlußwort', 'UTF8')
-                             || '\\xff00'::bytea
-WHERE id = (SELECT min(c.id) FROM commands c JOIN trajectories t ON t.id = c.trajectory_id WHERE group_id = :group)"""
+UPDATE trajectory_credits SET fallback = (ARRAY['equal_credit', 'no_relevant_write'])[sample / 3 + 1]
+FROM trajectories WHERE id = trajectory_id AND group_id = :group AND sample IN (0, 2, 3);
+
+UPDATE commands
+SET output = convert_to(repeat('w', 5000) || repeat(E'a long line\\n', 5000) || 'Schlußwort', 'UTF8')
+             || '\\xff00'::bytea
+WHERE id = (SELECT min(id) FROM commands
+            WHERE trajectory_id IN (SELECT id FROM trajectories WHERE group_id = :group))"""
 CHAINS = """
 INSERT INTO problems (sha256, key, statement, solution, answer)
-SELECT 'planted' || n, 'planted' || n, 'Turn the planted dial ' || repeat('once more, ', n * 3), 'Turn it.', '1'
+SELECT 'planted' || n, 'planted' || n, 'Turn the planted dial ' || repeat('once more, ', n * 3),
+       'Turn it.', '1'
 FROM generate_series(1, 11) n;
 
 INSERT INTO round_problems SELECT :chained, split, p.id, o.id, 'dial-' || substr(p.sha256, 8), 'usable'
-FROM problems p, sources o, unnest(ARRAY['train', 'test']) split WHERE p.key LIKE 'planted%' AND o.sha256 = 'planted';
+FROM problems p, sources o, unnest(ARRAY['train', 'test']) split
+WHERE p.key LIKE 'planted%' AND o.sha256 = 'planted';
 
 INSERT INTO updates (round_id, number) SELECT :chained, generate_series(1, 2);
 
@@ -66,10 +74,12 @@ SELECT :chained, split, u.number, problem_id, 0, problem_id, (SELECT min(id) FRO
        (CAST(:endings AS text[]))[1 + (problem_id + u.number) % cardinality(CAST(:endings AS text[]))]
 FROM round_problems JOIN updates u USING (round_id) WHERE round_id = :chained;
 
-INSERT INTO segments SELECT id, place, '{}', 0, '{1}', '{0}', 'stop', ARRAY['It clicks at ' || id], '{1}', NULL, false
+INSERT INTO segments
+SELECT id, place, '{}', 0, '{1}', '{0}', 'stop', ARRAY['It clicks at ' || id], '{1}', NULL, false
 FROM chains, generate_series(0, id % 3) place WHERE round_id = :chained;
 
-INSERT INTO spans SELECT id, 0, 'reward', 0, 1 + id % 7, 1 FROM chains WHERE round_id = :chained AND id % 2 = 0"""
+INSERT INTO spans SELECT id, 0, 'reward', 0, 1 + id % 7, 1
+FROM chains WHERE round_id = :chained AND id % 2 = 0"""
 SECOND_ROUND = """
 INSERT INTO metrics SELECT :wider, name, suite, value * 0.5, low * 0.5, high * 0.5, count FROM metrics
 WHERE round_id = :head;
@@ -79,7 +89,8 @@ UPDATE experiments SET tags = '{lr=0.1,week-12}', note = :note WHERE name = 'wid
 UPDATE experiments SET tags = '{week-12}' WHERE name IN ('failing', :queen);
 
 INSERT INTO log_lines (experiment_id, level, message, logged_at)
-SELECT experiment_id, 'warning', 'The engine is slow to answer.', clock_timestamp() FROM rounds WHERE id = :failed"""
+SELECT experiment_id, 'warning', 'The engine is slow to answer.', clock_timestamp()
+FROM rounds WHERE id = :failed"""
 
 
 def _open(connection, name):

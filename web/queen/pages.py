@@ -35,7 +35,6 @@ from lineal.web.queen.trying import invitation, try_page
 from lineal.web.rendering import history
 
 _PLACEMENT = re.compile(r"(?:[1-8pnbrqkPNBRQK]+/){7}[1-8pnbrqkPNBRQK]+")
-_SORTS = {"id": "id", "score": "engine's score", "depth": "depth", "outcome": "outcome"}
 
 
 def experiment_section(request: Request, connection: Connection, name: str) -> str:
@@ -57,10 +56,10 @@ def roots(request: Request) -> Response:
             Filter("outcome", "Outcome", worded(OUTCOMES)),
             Filter("source", "Source", root_sources(connection, found.id)),
             Filter("depth", "Depth", "count"),
-            Filter("min_score", "Pawns from", "number"),
-            Filter("max_score", "Pawns to", "number"),
+            Filter("min_score", "Score from", "number"),
+            Filter("max_score", "Score to", "number"),
         ]
-        form = list_form(request, filters, _SORTS)
+        form = list_form(request, filters, worded(["id", "score", "depth", "outcome"]))
         listed = roots_of(connection, found.id, form.selection)
         runs = training_runs_of(connection, [found.id])
     return TEMPLATES.page(request, "roots.html", round=found, form=form, roots=listed, runs=runs)
