@@ -70,6 +70,9 @@ SELECT DISTINCT ON (b.experiment, b.round_number, m.name)
 FROM experiment_rounds b JOIN metrics m USING (round_id)
 WHERE b.experiment = ANY(:names) AND b.on_head_branch
 ORDER BY b.experiment, b.round_number, m.name, m.measured_at DESC"""
+_BRANCH_RECIPES = """
+SELECT r.recipe FROM experiment_rounds b JOIN rounds r ON r.id = b.round_id
+WHERE b.experiment = :name AND b.on_head_branch AND NOT b.inherited GROUP BY 1 ORDER BY min(r.number)"""
 _LAST_LINES = f"""
 SELECT l.level, l.message, l.logged_at FROM log_lines l JOIN rounds r USING (experiment_id)
 WHERE r.id = :id AND l.logged_at >= r.started_at ORDER BY l.id DESC LIMIT {LOG_LINES}"""
@@ -106,6 +109,11 @@ def fork_names(connection: Connection, experiment: str) -> Sequence[str]:
 def branch_metrics(connection: Connection, experiments: Sequence[str]) -> Sequence[Row[Any]]:
     """Every metric along each experiment's head branch. Of several suites, the latest counts."""
     return connection.execute(text(_BRANCH_METRICS), {"names": list(experiments)}).all()
+
+
+def branch_recipes(connection: Connection, experiment: str) -> Sequence[dict[str, Any]]:
+    """The different recipes of an experiment's own rounds on its head's branch, oldest first."""
+    return connection.scalars(text(_BRANCH_RECIPES), {"name": experiment}).all()
 
 
 def last_log_lines(connection: Connection, round_id: int) -> Sequence[Row[Any]]:

@@ -75,8 +75,8 @@ def says(column: str, parameter: str = "phrase") -> str:
 
 def bytes_say(column: str) -> str:
     """Like `says`, for bytes that need not be UTF-8."""
-    phrase = "encode(convert_to(:phrase, 'UTF8'), 'escape')"
-    return f"""strpos(lower(encode({column}, 'escape') COLLATE "C"), lower({phrase} COLLATE "C")) > 0"""
+    lowered = f"""decode(lower(encode({column}, 'escape') COLLATE "C"), 'escape')"""
+    return f"""position(convert_to(lower(:phrase COLLATE "C"), 'UTF8') IN {lowered}) > 0"""
 
 
 def fetch_page(connection: Connection, query: str, after: int, **values: object) -> Page:

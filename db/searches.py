@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, text
 
 from lineal.db.paging import Page, fetch_page, says
+from lineal.db.rounds import UNFINISHED
 
 SHORTEST_PREFIX = 6
 """Fewer characters of a hash or of a run's id would match by chance."""
@@ -28,9 +29,11 @@ WHERE r.id > :after ORDER BY r.id, length(m.text), m.what LIMIT :limit"""
 
 
 _EXPERIMENTS = f"""
-SELECT id, name, method, tags, note FROM experiments
+SELECT id, name, method, tags, note, changes FROM experiments e
+LEFT JOIN LATERAL (SELECT substring(detail FROM '; (.*)') AS changes FROM events
+                   WHERE experiment_id = e.id AND kind = 'forked' LIMIT 1) forked ON true
 WHERE id > :after AND ({says("concat_ws(' ', name, array_to_string(tags, ' '), note)")}
-                       OR method = lower(:phrase))
+                       OR method = lower(:phrase) OR {_holds("changes")})
 ORDER BY id LIMIT :limit"""
 _ROUNDS_SAYING = _rounds(f"""
 SELECT round_id, 'checkpoint', concat_ws(' ', label, alias) FROM checkpoints
@@ -38,6 +41,8 @@ SELECT round_id, 'checkpoint', concat_ws(' ', label, alias) FROM checkpoints
 UNION ALL SELECT round_id, label, content_hash FROM checkpoints WHERE {_begins("content_hash")}
 UNION ALL SELECT id, 'policy', policy FROM rounds WHERE {_holds("policy")}
 UNION ALL SELECT id, 'error', error FROM rounds WHERE {_holds("error")}
+UNION ALL SELECT r.id, 'log', l.message FROM rounds r JOIN log_lines l USING (experiment_id)
+    WHERE r.state IN {UNFINISHED} AND l.logged_at >= r.started_at AND {_holds("l.message")}
 UNION ALL SELECT id, 'training data', dataset_hash FROM rounds WHERE {_begins("dataset_hash")}
 UNION ALL SELECT id, 'Prefect run', prefect_flow_run_id::text FROM rounds
     WHERE {_begins("prefect_flow_run_id")}
@@ -69,12 +74,12 @@ def describe_checkpoint(connection: Connection, checkpoint_id: int) -> Row[Any] 
 
 
 def experiments_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    """By name, tag, note or method."""
+    """By name, tag, note, method, or what a fork changed."""
     return fetch_page(connection, _EXPERIMENTS, after, phrase=phrase)
 
 
 def rounds_saying(connection: Connection, phrase: str, after: int) -> Page:
-    """By a checkpoint's label, an error, an input's name, or the start of a hash or of a run's id."""
+    """By a checkpoint's label, an error, a log line, an input's name, or the start of a hash or of a run's id."""
     return fetch_page(connection, _ROUNDS_SAYING, after, phrase=phrase)
 
 

@@ -75,7 +75,9 @@ def _problem(request: Request, error: Exception) -> Response:
     else:
         status = 404 if isinstance(error, InputError) else 503
         message = masked(error)
-    return TEMPLATES.page(request, "problem.html", status, code=status, message=message)
+    return TEMPLATES.page(
+        request, "problem.html", status, code=status, message=message, refresh=status == 503
+    )
 
 
 def _routes_of(methods: Iterable[MethodPages | None]) -> list[Route]:

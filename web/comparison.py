@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from lineal.db.overview import branch_metrics
+from lineal.db.overview import branch_metrics, branch_recipes
 from lineal.db.rounds import experiment_names, get_experiment
 from lineal.methods.errors import InputError
 from lineal.methods.statistics import Estimate
@@ -41,23 +41,27 @@ def _chosen(request: Request, connection: Connection) -> list[Row[Any]]:
     return [get_experiment(connection, name) for name in names]
 
 
-def _settings(experiment: Row[Any]) -> dict[str, Any]:
-    """With today's defaults filled in, and without the keys that change no result."""
+def _keys(stored: dict[str, Any]) -> dict[str, Any]:
+    """A recipe's keys with today's defaults filled in, and without those that change no result."""
     try:
-        recipe = revise_recipe(experiment.recipe)
+        recipe = revise_recipe(stored)
     except InputError:  # A plugged-in method whose module this process cannot import.
-        return flatten(experiment.recipe)
+        return flatten(stored)
     keys = flatten(recipe.model_dump(mode="json"))
     return {key: value for key, value in keys.items() if not within(key, recipe.OPERATIONAL)}
 
 
-def _differing_settings(experiments: Sequence[Row[Any]]) -> dict[str, list[str]]:
-    """Each key in which their recipes differ, with its value in each. Two methods share no other key."""
-    settings = [_settings(experiment) for experiment in experiments]
-    methods = {experiment.method for experiment in experiments}
-    keys = sorted({key for one in settings for key in one}) if len(methods) == 1 else ["method"]
-    values = {key: [json.dumps(one.get(key), ensure_ascii=False) for one in settings] for key in keys}
-    return {key: found for key, found in values.items() if len(set(found)) > 1}
+def _differing_settings(connection: Connection, experiments: Sequence[Row[Any]]) -> dict[str, list[str]]:
+    """Each key in which their own rounds differ, with its values in each. Two methods share no other key."""
+    used = [[*map(_keys, branch_recipes(connection, one.name) or [one.recipe])] for one in experiments]
+    one_method = len({experiment.method for experiment in experiments}) == 1
+    keys = {key for recipes in used for recipe in recipes for key in recipe} if one_method else {"method"}
+
+    def values(recipes: list[dict[str, Any]], key: str) -> str:
+        return ", then ".join(dict.fromkeys(json.dumps(one.get(key), ensure_ascii=False) for one in recipes))
+
+    settings = {key: [values(recipes, key) for recipes in used] for key in sorted(keys)}
+    return {key: found for key, found in settings.items() if len(set(found)) > 1}
 
 
 def comparison(request: Request) -> Response:
@@ -65,6 +69,7 @@ def comparison(request: Request) -> Response:
         experiments = _chosen(request, connection)
         names = [experiment.name for experiment in experiments]
         rows = [row for row in branch_metrics(connection, names) if not row.name.startswith("baseline/")]
+        settings = _differing_settings(connection, experiments)
     formats = MetricFormats(experiment.method for experiment in experiments)
     measured = sorted({row.name for row in rows})
     main = [name for name in dict.fromkeys([*formats.headlines, *formats.shown]) if name in measured]
@@ -95,7 +100,8 @@ def comparison(request: Request) -> Response:
         measured=measured,
         charts=charts,
         figures=figures,
+        latest={row.experiment: row.round_number for row in rows},
         numbers=sorted({number for _, number in figures})[-LAST_ROUNDS:],
         suites=len({row.suite for row in rows}),
-        settings=_differing_settings(experiments),
+        settings=settings,
     )

@@ -1,7 +1,7 @@
 """What a method adds to the browser, and how the browser finds it."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -74,10 +74,19 @@ def pages_of(method: str) -> MethodPages | None:
         raise InputError(f"The pages of the method {method} cannot be loaded: {error}.") from None
 
 
-def all_pages(connection: Connection) -> list[MethodPages]:
-    """Those of the built-in methods, then those of every other method in the database that can be loaded."""
+def _loadable(methods: Iterable[str]) -> list[MethodPages]:
     found = []
-    for method in dict.fromkeys([*built_in_methods(), *methods_in_use(connection)]):
+    for method in dict.fromkeys(methods):
         with suppress(InputError):  # The pages of the method's rounds show the reason.
             found.append(pages_of(method))
     return [pages for pages in dict.fromkeys(found) if pages]
+
+
+def pages_in_use(connection: Connection) -> list[MethodPages]:
+    """Those of the methods that have an experiment."""
+    return _loadable(methods_in_use(connection))
+
+
+def all_pages(connection: Connection) -> list[MethodPages]:
+    """Those of the built-in methods, then those of every other method in the database that can be loaded."""
+    return _loadable([*built_in_methods(), *methods_in_use(connection)])

@@ -123,6 +123,7 @@ class Templates:
             "left": left,
             "parameters": request.query_params,
             "pages": _service_pages(),
+            "own_address": str(request.url),
             "REFRESH_SECONDS": REFRESH_SECONDS,
         }
         return Markup(self._environment.get_template(template).render(shared | values))

@@ -1,6 +1,7 @@
 """The search page. Each method adds its own kinds of ids and lists of results."""
 
 import re
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,10 @@ from lineal.db.bulk import storable
 from lineal.db.paging import Page
 from lineal.methods.errors import InputError
 from lineal.web.lists import LONGEST
-from lineal.web.method import IdKind, SearchList, all_pages
+from lineal.web.method import IdKind, SearchList, all_pages, pages_in_use
 from lineal.web.rendering import TEMPLATES, choice, cursor, history
 
-SECONDS = 0.12
+SECONDS = 0.15
 """How long one search reads texts before it offers to go on."""
 
 _QUOTES = ('""', "''", "“”", "‘’")
@@ -121,8 +122,12 @@ def _search(
     else:
         searched = [one for one in lists if not (one.scans and _as_id(query, kinds))]
         hits = _hits(connection, query, kinds)
-    seconds = SECONDS / max(1, sum(one.scans for one in searched))
-    return hits, [(one, one.find(connection, phrase, after, seconds)) for one in searched]
+    deadline = time.monotonic() + SECONDS
+    found = []
+    for place, one in enumerate(searched):
+        sharing = max(1, sum(later.scans for later in searched[place:]))
+        found.append((one, one.find(connection, phrase, after, (deadline - time.monotonic()) / sharing)))
+    return hits, found
 
 
 def results(request: Request) -> Response:
@@ -132,6 +137,8 @@ def results(request: Request) -> Response:
         kinds = [*(kind for pages in methods for kind in getattr(pages, "ID_KINDS", ())), *_ID_KINDS]
         lists = [*_LISTS, *(one for pages in methods for one in getattr(pages, "SEARCH_LISTS", ()))]
         only = choice(request, "in", [one.name for one in lists])
+        used = [one for pages in pages_in_use(connection) for one in getattr(pages, "SEARCH_LISTS", ())]
+        lists = [one for one in lists if one in used or not one.scans]  # The others would only take time.
         try:
             hits, found = _search(connection, query, kinds, lists, only, cursor(request))
         except InputError as error:

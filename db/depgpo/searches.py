@@ -36,6 +36,8 @@ LATERAL (SELECT 'error' AS what, '' AS anchor, convert_to({_NOTICES}, 'UTF8') AS
          UNION ALL SELECT 'file', 'files', path || '\\x0a'::bytea || content FROM file_versions
                    WHERE trajectory_id = t.id AND kind = 'text'
                      AND ({bytes_say("path")} OR {bytes_say("content")})
+         UNION ALL SELECT 'imported from', '', convert_to(o.path, 'UTF8') FROM imports i
+                   JOIN sources o ON o.id = i.source_id WHERE trajectory_id = t.id AND {says("o.path")}
          LIMIT 1) found
 WHERE t.id > :after AND t.id <= :until ORDER BY t.id LIMIT :limit"""
 
@@ -50,5 +52,5 @@ def commands_saying(connection: Connection, phrase: str, after: int, seconds: fl
 
 
 def transcripts_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    """The trajectories with the phrase in an error, an output, a reply, the verifier's output or a file."""
+    """The trajectories with the phrase in an error, an output, a reply or a file, or in their own path."""
     return scan_page(connection, "trajectories", _TRANSCRIPTS, after, seconds, cost=20, phrase=phrase)

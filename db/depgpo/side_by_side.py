@@ -8,26 +8,25 @@ from sqlalchemy import Connection, Row, text
 from lineal.db.depgpo.listings import TASK
 from lineal.db.paging import Page, fetch_page
 
-MOST_CHARACTERS = 400
+MOST_CHARACTERS = 300
+_READ = MOST_CHARACTERS * 4 + 1
+"""Enough bytes or characters of a text to tell whether it has more than can be shown."""
 MOST_COMMANDS = 8
 _GROUP = f"""
 SELECT g.id, g.round_id, g.split, g.batch, g.flat, g.replaced, rt.name AS task, k.instruction
 FROM groups g {TASK} JOIN tasks k ON k.id = g.task_id WHERE g.id = :id"""
 _COLUMNS = f"""
-SELECT t.id, t.reward, t.ending, left(coalesce(t.error, t.failure), {MOST_CHARACTERS}) AS problem, t.flags,
-       k.fallback, substr(t.verifier_output, 1, {MOST_CHARACTERS}) AS output,
-       length(t.verifier_output) > {MOST_CHARACTERS} AS cut
+SELECT t.id, t.reward, t.ending, left(coalesce(t.error, t.failure), {_READ}) AS problem, t.flags, k.fallback,
+       substr(t.verifier_output, 1, {_READ}) AS output
 FROM trajectories t LEFT JOIN trajectory_credits k ON k.trajectory_id = t.id
 WHERE t.id = ANY(:ids) AND t.id > :after ORDER BY t.id LIMIT :limit"""
 _STEPS = f"""
-SELECT s.trajectory_id, s.step, s.outcome, left(s.reply, {MOST_CHARACTERS}) AS reply,
-       length(s.reply) > {MOST_CHARACTERS} AS cut, c.weight, c.advantage,
+SELECT s.trajectory_id, s.step, s.outcome, left(s.reply, {_READ}) AS reply, c.weight, c.advantage,
        (SELECT count(*) FROM commands WHERE (trajectory_id, step) = (s.trajectory_id, s.step)) AS commands
 FROM steps s LEFT JOIN step_credits c USING (trajectory_id, step) WHERE s.trajectory_id = ANY(:ids)"""
 _COMMANDS = f"""
-SELECT c.trajectory_id, c.step, c.number, c.exit_status, n.credit, left(c.text, {MOST_CHARACTERS}) AS text,
-       substr(c.output, 1, {MOST_CHARACTERS}) AS output,
-       greatest(length(c.text), length(c.output)) > {MOST_CHARACTERS} AS cut
+SELECT c.trajectory_id, c.step, c.number, c.exit_status, n.credit, left(c.text, {_READ}) AS text,
+       substr(c.output, 1, {_READ}) AS output
 FROM (SELECT *, row_number() OVER (PARTITION BY trajectory_id, step ORDER BY number) AS place
       FROM commands WHERE trajectory_id = ANY(:ids)) c LEFT JOIN command_nodes n USING (id)
 WHERE c.place <= {MOST_COMMANDS} ORDER BY c.trajectory_id, c.number"""

@@ -57,6 +57,7 @@ SELECT id FROM (SELECT t.id FROM samples s JOIN roots t ON t.sample_id = s.id
                 WHERE s.record_id = :record
                    OR (s.record_id LIKE 'http%' AND split_part(s.record_id, '/', -1) = :record) OFFSET 0) t
 WHERE id > :after""")
+_CALL_SAYS = f"""(SELECT {says("reply || ' ' || reasoning")} FROM chat_calls WHERE id = {{}}.call_id)"""
 _BY_DETAIL = _listed(f"""
 SELECT t.id FROM roots t WHERE t.id > :after AND t.id <= :until AND (
     {says("t.reason")} OR replace(t.outcome, '_', ' ') = lower(replace(:phrase, '_', ' '))
@@ -65,6 +66,9 @@ SELECT t.id FROM roots t WHERE t.id > :after AND t.id <= :until AND (
         WHERE s.id = t.sample_id AND :phrase NOT IN (coalesce(s.record_id, ''),
                                                      coalesce(split_part(s.record_id, '/', -1), '')))
     OR (SELECT bool_or({says("sentence || ' ' || reason")}) FROM claims WHERE root_id = t.id AND NOT holds)
+    OR {says("t.text")} OR (SELECT bool_or({says("text")}) FROM children WHERE root_id = t.id)
+    OR (SELECT {says("m.text")} OR {_CALL_SAYS.format("m")} FROM merges m WHERE root_id = t.id)
+    OR {_CALL_SAYS.format("t")}
 )""")
 _BY_PHRASE = f"""
 SELECT x.id, x.fen, x.readable AS text, x.round_id, r.number AS round_number, e.name AS experiment
@@ -114,8 +118,8 @@ def roots_from(connection: Connection, record_id: str, after: int = 0) -> Page:
 
 
 def roots_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    """By outcome, reason, false claim, players or source. It leaves out those that `roots_from` finds."""
-    return scan_page(connection, "roots", _BY_DETAIL, after, seconds, cost=4, phrase=phrase)
+    """By outcome, reason, false claim, players, source or any text but a prompt. Ids are for `roots_from`."""
+    return scan_page(connection, "roots", _BY_DETAIL, after, seconds, cost=10, phrase=phrase)
 
 
 def examples_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:

@@ -42,7 +42,8 @@ SELECT c.id, c.ending, c.round_id, found.text, rp.name AS problem, e.name AS exp
        r.number AS round_number
 FROM chains c {_PROBLEM} JOIN rounds r ON r.id = c.round_id JOIN experiments e ON e.id = r.experiment_id,
 LATERAL (SELECT text FROM (
-             SELECT unnest(ARRAY[p.statement, rp.name, p.solution, replace(c.ending, '_', ' ')])
+             SELECT unnest(ARRAY[p.statement, rp.name, p.solution, p.answer, replace(c.ending, '_', ' ')])
+             UNION ALL SELECT name FROM sources WHERE id = rp.source_id
              UNION ALL SELECT array_to_string(steps, '') FROM segments WHERE chain_id = c.id
              UNION ALL SELECT concat_ws(E'\\n', reason, goal, repair, path_to_anchor, flaw, reply)
                        FROM diagnoses WHERE chain_id = c.id
@@ -89,5 +90,5 @@ def correct_by_update(connection: Connection, round_id: int) -> dict[int, float]
 
 
 def chains_saying(connection: Connection, phrase: str, after: int, seconds: float) -> Page:
-    """The chains whose problem, ending, segments or diagnoses hold the phrase."""
+    """The chains whose problem, source, ending, segments or diagnoses hold the phrase."""
     return scan_page(connection, "chains", _BY_PHRASE, after, seconds, cost=8, phrase=phrase)

@@ -62,13 +62,15 @@ def test_every_page_fits_and_breaks_no_word(screen, troubled, sql, queen, depgpo
         f"/groups/{troubled.group}",
         *(f"/trajectories/{row['id']}" for row in members),
         *(f"/roots/{row['id']}" for row in roots),
-        *(f"/search?q={query}" for query in ("1", "the", "round 2", "nowhere at all")),
+        *(f"/search?q={query}" for query in ("1", "the", "round 2", "planted", "txt", "nowhere at all")),
     ]
+    faults = []
     with mining() as mine:
         mine(1)
         for path in paths:
             assert screen.goto(path).ok, path
-            assert screen.evaluate(LAYOUT_FAULTS) == [], path
+            faults += [f"{path}: {fault}" for fault in screen.evaluate(LAYOUT_FAULTS)]
+    assert not faults, "\n".join(faults)
 
 
 def test_the_graph_keeps_its_commands(screen, troubled, sql):
@@ -106,13 +108,14 @@ def test_ticked_experiments_are_drawn_on_one_chart(screen, troubled, sql, queen)
     ] * 6
 
 
-def test_a_comparison_says_when_the_held_out_sets_differ(client, troubled, queen):
-    change = "UPDATE metrics SET suite = reverse(suite) WHERE round_id = %s"
+def test_a_comparison_says_when_held_out_sets_differ_and_when_a_setting_changed(client, troubled, queen):
+    toggle = """UPDATE metrics SET suite = reverse(suite) WHERE round_id = {0.wider};
+                UPDATE rounds SET recipe = jsonb_set(recipe, '{{round,roots}}', '{1}') WHERE id = {0.head}"""
     with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.exec_driver_sql(change, (troubled.wider,))
+        connection.exec_driver_sql(toggle.format(troubled, 48))
         text = client.get(f"/compare?with={queen}&with=wider").text
-        connection.exec_driver_sql(change, (troubled.wider,))
-    assert "2 different held-out sets" in text
+        connection.exec_driver_sql(toggle.format(troubled, 24))
+    assert "2 different held-out sets" in text and ">24, then 48<" in text
 
 
 def test_a_filter_leads_to_an_error_and_to_its_group_side_by_side(screen, troubled, sql):
@@ -134,7 +137,9 @@ def test_a_filter_leads_to_an_error_and_to_its_group_side_by_side(screen, troubl
         weights = re.findall(r"weight (\S+)", " ".join(column.all_inner_texts()))
         assert weights == [f"{row['weight']:.2f}" for row in steps]
     assert "The sandbox vanished." in screen.locator("tbody tr").last.inner_text()
-    assert len(screen.content()) < 40_000 and screen.locator(".more[href*='#c']").count() == 1
+    assert len(screen.content()) < 40_000 and screen.locator(".more[href*='#c']").count() >= 1
+    assert screen.locator(f".more[href='/trajectories/{ids[2]}#verifier']").count() == 1
+    assert screen.locator(f".more[href='/trajectories/{ids[0]}#top']").count() == 1
     for key in (ids[0], ids[2]):
         screen.locator(f"input[value='{key}']").check()
     screen.get_by_role("button", name="Show only those ticked").click()
@@ -152,6 +157,11 @@ def test_a_running_round_refreshes_itself_until_it_ends(screen, troubled, quick_
         )
         mine(20)
         expect(progress).to_contain_text("30 of 40", timeout=20_000)
+        screen.set_viewport_size({**screen.viewport_size, "height": 120})
+        screen.evaluate("scrollTo(0, 60)")
+        mine(5)
+        expect(progress).to_contain_text("35 of 40", timeout=20_000)
+        screen.wait_for_function("() => scrollY == 60")
         screen.get_by_role("link", name="Stop refreshing").click()
         expect(progress).to_contain_text("Keep refreshing")
         assert screen.locator("meta[http-equiv]").count() == 0

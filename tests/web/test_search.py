@@ -37,7 +37,8 @@ def test_what_the_pages_of_experiments_and_rounds_show_is_found(found, troubled,
     for query in ("Pawn-3", "pawn-3", *(str(value)[:8] for value in shown)):
         assert f"/rounds/{troubled.head}" in found(query), query
     assert found("engine ended while") == [f"/rounds/{troubled.failed}"]
-    for query in ("wide", "lr=0.1", "gain holds"):
+    assert found("slow to answer") == [f"/rounds/{troubled.failed}"]
+    for query in ("wide", "lr=0.1", "gain holds", "roots: 24 -> 48"):
         assert "/experiments/wider" in found(query), query
 
 
@@ -45,9 +46,19 @@ def test_what_a_roots_page_shows_is_found(found, troubled, sql):
     rows = sql(f"""SELECT coalesce('/examples/' || x.id, '/roots/' || t.id) AS link
                    FROM roots t JOIN samples s ON s.id = t.sample_id LEFT JOIN examples x ON x.root_id = t.id
                    WHERE record_id = '{GAME}' ORDER BY t.id""")
-    for query in (GAME, "Xk3pQ9aZ", "capablanca", "club-night.pgn", '"Capablanca - Lasker"'):
+    for query in (GAME, "Xk3pQ9aZ", "capablanca", '"Capablanca - Lasker"'):
         assert rows and found(query) == [row["link"] for row in rows], query
-    assert len(found("planted reason 12")) == 1 and set(found("planted reason 12")) <= set(found("excluded"))
+    assert {row["link"] for row in rows} < set(found("club-night.pgn"))
+    for outcome, query in {
+        "held_out": "planted reason 2",
+        "excluded": "Excluded",
+        "no_evaluation": "child babbles",
+        "rejected_reply": "surely the reply",
+        "illegal_line": "merger errs",
+        "false_claim": "pins a ghost",
+    }.items():
+        [row] = sql(f"SELECT id FROM roots WHERE outcome = '{outcome}' AND reason LIKE 'planted%'")
+        assert f"/roots/{row['id']}" in found(query), query
     [merge] = sql("SELECT id, root_id FROM merges ORDER BY id LIMIT 1")
     assert found(f"merge {merge['id']}") == [f"/roots/{merge['root_id']}"]
 
@@ -64,6 +75,7 @@ def test_what_a_trajectorys_page_shows_is_found(found, troubled, sql, depgpo):
     assert found("sandbox vanished") == [f"/trajectories/{ids[0]}"]
     assert f"/trajectories/{ids[1]}" in found("removed the interpreter")
     assert found("failed test_zebra") == [f"/trajectories/{ids[2]}#verifier"]
+    assert found('"237wort"') == found("237w") == []  # In octal, the ß ends with 237.
     [link] = found("schlußwort")
     assert re.fullmatch(rf"/trajectories/({'|'.join(map(str, ids))})#c\d+", link)
 

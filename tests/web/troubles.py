@@ -24,11 +24,39 @@ NOTE = "Twice the roots, to see whether the gain holds.\nAsk before deleting it.
 LONG_NAME = "a-fork-whose-name-goes-on_" + "and_on_" * 9
 GAME = "https://games.example/Xk3pQ9aZ"
 
+# Kept roots are given each drop reason, and then lose the rows that such a root never has.
 ROOTS = """
-UPDATE roots t SET outcome = (CAST(:outcomes AS text[]))[n.place], reason = 'planted reason ' || n.place,
+UPDATE roots t SET outcome = (CAST(:drops AS text[]))[n.place], reason = 'planted reason ' || n.place,
        cp = CASE WHEN n.place > 4 THEN t.cp END, mate = CASE WHEN n.place > 4 THEN t.mate ELSE n.place - 3 END
-FROM (SELECT id, row_number() OVER (ORDER BY id) AS place FROM roots WHERE round_id = :mined) n
-WHERE n.id = t.id AND n.place <= cardinality(CAST(:outcomes AS text[]));
+FROM (SELECT id, row_number() OVER (ORDER BY id) AS place FROM roots
+      WHERE (round_id, outcome) = (:mined, 'kept')) n
+WHERE n.id = t.id AND n.place <= cardinality(CAST(:drops AS text[]));
+
+CREATE TEMP TABLE dropped ON COMMIT DROP AS
+SELECT id AS root_id, outcome FROM roots WHERE reason LIKE 'planted reason%';
+
+DELETE FROM examples WHERE root_id IN (SELECT root_id FROM dropped);
+
+DELETE FROM claims WHERE root_id IN (SELECT root_id FROM dropped);
+
+DELETE FROM merges
+WHERE root_id IN (SELECT root_id FROM dropped WHERE outcome IN ('depth_limit', 'held_out', 'no_evaluation'));
+
+UPDATE merges SET kept = false WHERE root_id IN (SELECT root_id FROM dropped);
+
+UPDATE children SET text = 'A child babbles.', stated_cp = NULL, stated_mate = NULL, reply = NULL, reply_loss = 1
+WHERE root_id = (SELECT root_id FROM dropped WHERE outcome = 'no_evaluation');
+
+INSERT INTO chat_calls (key, round_id, role, model, messages, reply, reasoning, rejection)
+VALUES ('planted', :mined, 'merger', 'a-model', '[["user", "Merge."]]', 'Surely the reply is', '', 'cut_off');
+
+UPDATE merges m SET fork_ply = NULL, merged_move = NULL, original_move = NULL, merged_win_rate = NULL,
+       original_win_rate = NULL, text = CASE outcome WHEN 'illegal_line' THEN 'ANALYSIS: The merger errs.' END,
+       call_id = (SELECT id FROM chat_calls WHERE key = 'planted' AND outcome = 'rejected_reply')
+FROM dropped d WHERE d.root_id = m.root_id AND outcome IN ('rejected_reply', 'illegal_line');
+
+INSERT INTO claims SELECT root_id, 0, 'pin', 'The bishop pins a ghost.', '', false, 'there is no bishop'
+FROM dropped WHERE outcome = 'false_claim';
 
 INSERT INTO sources (kind, sha256, name, is_file) VALUES ('games', 'planted', 'club-night.pgn', true);
 
@@ -44,7 +72,7 @@ UPDATE trajectories SET reward = 0, error = NULL, flags = '{conftest.py}',
 WHERE group_id = :group AND sample = 1;
 
 UPDATE trajectories SET reward = 0.25, error = NULL, failure = NULL, flags = '{}',
-                        verifier_output = convert_to(repeat('FAILED test_zebra ', 500), 'UTF8')
+                        verifier_output = convert_to(repeat('FAILED test_zebra ', 20), 'UTF8')
 WHERE group_id = :group AND sample = 2;
 
 UPDATE trajectory_credits SET fallback = (ARRAY['equal_credit', 'no_relevant_write'])[sample / 3 + 1]
@@ -127,7 +155,7 @@ def plant(queen, depgpo):
             "epoch": epoch,
             "group": connection.scalar(text(busiest), {"epoch": epoch}),
         }
-        values = {"outcomes": [*OUTCOMES], "endings": [*ENDINGS], "game": GAME, "note": NOTE, "queen": queen}
+        values = {"drops": [*OUTCOMES][2:], "endings": [*ENDINGS], "game": GAME, "note": NOTE, "queen": queen}
         for statements in (ROOTS, TRAJECTORIES, CHAINS, SECOND_ROUND):
             for statement in statements.split(";\n\n"):
                 connection.execute(text(statement), ids | values)

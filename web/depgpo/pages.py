@@ -105,6 +105,7 @@ def group(request: Request) -> Response:
         columns=columns,
         steps=steps,
         commands=commands,
+        most_characters=side_by_side.MOST_CHARACTERS,
         longest=max((step + 1 for _, step in steps), default=0),
         heaviest=max([1, *(step.weight or 0 for step in steps.values())]),
     )

@@ -119,8 +119,8 @@ SEARCH_LISTS = [
         "examples", "a phrase from an example", examples_saying, TEMPLATES, "found_examples.html", scans=True
     ),
     SearchList(
-        "verdicts and sources",
-        "a root's outcome, reason, false claim, players or file",
+        "texts of roots",
+        "a root's outcome, reason, players or file; words from its texts, its children's or a chat reply",
         roots_saying,
         TEMPLATES,
         "found_roots.html",
