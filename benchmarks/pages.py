@@ -2,6 +2,8 @@
 
 Pages are fetched over HTTP from `lineal ui`, each time for another row or from another place in its list. The
 baseline is the same list's last page by OFFSET, and the same searches as plain SQL, without any rendering.
+
+To save time, one part in `--copies` of the round is stored by the real writers, and its rows are then copied.
 """
 
 import argparse
@@ -20,6 +22,7 @@ from sqlalchemy import text
 
 from benchmarks.generated_round import mined_pool, private_workspace
 from benchmarks.growth import store
+from lineal.db.queen import tables
 from lineal.db.queen.listings import root_sources
 from lineal.workspace.database import database, reading
 from lineal.workspace.doors import page_token
@@ -36,6 +39,26 @@ _BASELINES = {
     "FEN without an index": "SELECT id FROM roots WHERE fen = :fen",
     "absent phrase by ILIKE": f"SELECT id FROM examples WHERE readable ILIKE '%{ABSENT}%'",
 }
+_COPIED = (tables.samples, tables.roots, tables.children, tables.merges, tables.claims, tables.examples)
+
+
+def copy_round(copies: int) -> None:
+    """Repeats every sample and all that follows from it under new ids, until there are so many copies."""
+    with database().begin() as connection:
+        connection.execute(text("SET LOCAL session_replication_role = replica"))  # It checks no foreign key.
+        last = {t: connection.scalar(text(f"SELECT max(id) FROM {t}")) for t in _COPIED if "id" in t.c}
+        for table in _COPIED:
+            steps = {key.parent.name: last.get(key.column.table) for key in table.foreign_keys}
+            steps |= {"id": last.get(table), "number": last[table] if table is tables.samples else None}
+            values = (
+                f"{name} + copy * {steps[name]}" if steps.get(name) else name for name in table.c.keys()
+            )
+            connection.execute(text(f"CREATE TEMP TABLE first_{table} AS TABLE {table}"))
+            rows = f"SELECT {', '.join(values)} FROM first_{table}, CAST(:copy AS bigint) copy"
+            for copy in range(1, copies):
+                connection.execute(
+                    text(f"INSERT INTO {table} OVERRIDING SYSTEM VALUE {rows}"), {"copy": copy}
+                )
 
 
 @contextmanager
@@ -107,15 +130,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--roots", type=int, default=400_000, help="the size of the generated round")
     parser.add_argument("--existing", action="store_true", help="use the current workspace's largest round")
+    parser.add_argument("--copies", type=int, default=100, help="1 stores every root by the real writers")
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
     if args.existing:
         print(json.dumps(measure(args.repeats)))
         return
     with private_workspace():
-        store(mined_pool(max(50, args.roots // 400)), args.roots)
+        stored = args.roots // args.copies
+        store(mined_pool(max(50, min(stored // 10, args.roots // 400))), stored)
+        copy_round(args.copies)
         with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            connection.execute(text("VACUUM roots"))  # As autovacuum will have, in a round that takes hours.
+            # As autovacuum will have, in a round that takes hours.
+            connection.execute(text("VACUUM roots, samples"))
+            connection.execute(text("ANALYZE"))
         print(json.dumps(measure(args.repeats)))
 
 

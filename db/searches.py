@@ -79,7 +79,7 @@ def experiments_saying(connection: Connection, phrase: str, after: int, seconds:
 
 
 def rounds_saying(connection: Connection, phrase: str, after: int) -> Page:
-    """By a checkpoint's label, an error, a log line, an input's name, or the start of a hash or of a run's id."""
+    """By a checkpoint's label, an error, a log line, an input's name, or the start of a hash or run id."""
     return fetch_page(connection, _ROUNDS_SAYING, after, phrase=phrase)
 
 

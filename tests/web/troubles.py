@@ -44,14 +44,16 @@ WHERE root_id IN (SELECT root_id FROM dropped WHERE outcome IN ('depth_limit', '
 
 UPDATE merges SET kept = false WHERE root_id IN (SELECT root_id FROM dropped);
 
-UPDATE children SET text = 'A child babbles.', stated_cp = NULL, stated_mate = NULL, reply = NULL, reply_loss = 1
+UPDATE children
+SET text = 'A child babbles.', stated_cp = NULL, stated_mate = NULL, reply = NULL, reply_loss = 1
 WHERE root_id = (SELECT root_id FROM dropped WHERE outcome = 'no_evaluation');
 
 INSERT INTO chat_calls (key, round_id, role, model, messages, reply, reasoning, rejection)
 VALUES ('planted', :mined, 'merger', 'a-model', '[["user", "Merge."]]', 'Surely the reply is', '', 'cut_off');
 
 UPDATE merges m SET fork_ply = NULL, merged_move = NULL, original_move = NULL, merged_win_rate = NULL,
-       original_win_rate = NULL, text = CASE outcome WHEN 'illegal_line' THEN 'ANALYSIS: The merger errs.' END,
+       original_win_rate = NULL,
+       text = CASE outcome WHEN 'illegal_line' THEN 'ANALYSIS: The merger errs.' END,
        call_id = (SELECT id FROM chat_calls WHERE key = 'planted' AND outcome = 'rejected_reply')
 FROM dropped d WHERE d.root_id = m.root_id AND outcome IN ('rejected_reply', 'illegal_line');
 
