@@ -50,9 +50,8 @@ def copy_round(copies: int) -> None:
         for table in _COPIED:
             steps = {key.parent.name: last.get(key.column.table) for key in table.foreign_keys}
             steps |= {"id": last.get(table), "number": last[table] if table is tables.samples else None}
-            values = (
-                f"{name} + copy * {steps[name]}" if steps.get(name) else name for name in table.c.keys()
-            )
+            names = [column.name for column in table.c]
+            values = (f"{name} + copy * {steps[name]}" if steps.get(name) else name for name in names)
             connection.execute(text(f"CREATE TEMP TABLE first_{table} AS TABLE {table}"))
             rows = f"SELECT {', '.join(values)} FROM first_{table}, CAST(:copy AS bigint) copy"
             for copy in range(1, copies):
@@ -87,6 +86,7 @@ def measure(repeats: int) -> dict[str, object]:
         query = text("SELECT id, root_id, fen FROM examples WHERE round_id = :round")
         picks = random.Random(0).choices(connection.execute(query, {"round": round_id}).all(), k=repeats)
         source = next(iter(root_sources(connection, round_id)))
+        first_id = connection.scalar(text("SELECT min(id) FROM roots WHERE round_id = :id"), {"id": round_id})
         baselines = {}
         for name, statement in _BASELINES.items():
             began = time.perf_counter()
@@ -108,6 +108,7 @@ def measure(repeats: int) -> dict[str, object]:
                 "roots by outcome": f"/rounds/{round_id}/roots?sort=outcome&after={root_id}",
                 "roots in a range": f"/rounds/{round_id}/roots?depth=0&min_score=0.2&after={root_id}",
                 "roots of a source": f"/rounds/{round_id}/roots?source={source}&sort=score&after={root_id}",
+                "end of a source": f"/rounds/{round_id}/roots?source={source}&sort=-id&after={first_id + 9}",
                 "comparison": f"/compare?with={experiment}",
                 "example": f"/examples/{example_id}",
                 "search by id": f"/search?q={root_id}",

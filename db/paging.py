@@ -11,6 +11,7 @@ from lineal.db.sessions import turn_off_jit
 
 PAGE = 24
 _WINDOW = 4000
+_AHEAD = 1000
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,27 @@ class Listing:
         query = text(f"SELECT count(*) FROM {self._matching(selection)}")
         return int(connection.execute(query, {**selection.filters, **values}).scalar_one())
 
-    def page(self, connection: Connection, selection: Selection, **values: object) -> Page:
-        """Reads the sort key of every matching row once, and the other columns of one page of them."""
+    def page(
+        self, connection: Connection, selection: Selection, probe: str = "", /, **values: object
+    ) -> Page:
+        """Reads the sort key of every matching row once, and the other columns of one page of them.
+
+        `probe` is one more condition, on `ahead.id`. It is tried on the next `_AHEAD` rows only, so a page
+        that it leaves short need not be the last.
+        """
         keys = f"{self.sorts[selection.sort]} AS key, {self.sorts['id']} AS id"
         beyond, way = ("<", "DESC") if selection.descending else (">", "ASC")
         last = f"SELECT {keys} FROM {self.rows} AND {self.sorts['id']} = :after"
         start = f"WHERE (key, id) {beyond} ({last})" if selection.after else ""
         # Without OFFSET 0, the planner may walk the primary key through every earlier round's rows.
-        query = f"""
-            WITH page AS (SELECT * FROM (SELECT {keys} FROM {self._matching(selection)} OFFSET 0) matching
-                          {start} ORDER BY key {way}, id {way} LIMIT :limit)
-            {self.shown} ORDER BY page.key {way}, page.id {way}"""
+        matching = f"SELECT {keys} FROM {self._matching(selection)} OFFSET 0"
+        order = f"ORDER BY key {way}, id {way}"
+        following = f"SELECT * FROM ({matching}) matching {start} {order}"
+        if probe:
+            following = f"SELECT * FROM ({following} LIMIT {_AHEAD}) ahead WHERE {probe} {order}"
+        query = f"WITH page AS ({following} LIMIT :limit) {self.shown} ORDER BY page.key {way}, page.id {way}"
         turn_off_jit(connection)
-        return fetch_page(connection, query, selection.after, **selection.filters, **values)
+        return fetch_page(connection, query, selection.after, **{**selection.filters, **values})
 
 
 def says(column: str, parameter: str = "phrase") -> str:

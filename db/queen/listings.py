@@ -1,5 +1,6 @@
 """Counts a round's roots by outcome, lists them, and finds them by position, record, phrase or id."""
 
+from dataclasses import replace
 from typing import Any
 
 import chess
@@ -35,6 +36,8 @@ _ROOTS = Listing(
     sorts={"id": "id", "score": _SCORE, "depth": "depth", "outcome": 'outcome COLLATE "C"'},
     shown=_SHOWN,
 )
+_IS_OF_SOURCE = """(SELECT s.source_id FROM roots t JOIN samples s ON s.id = t.sample_id WHERE t.id = ahead.id)
+                   = CAST(:source AS bigint)"""
 
 
 def _listed(ids: str) -> str:
@@ -96,6 +99,12 @@ def root_sources(connection: Connection, round_id: int) -> dict[str, str]:
 
 
 def roots_of(connection: Connection, round_id: int, selection: Selection) -> Page:
+    others = dict(selection.filters)
+    # Gathering a large source's samples is slow, but such a source nearly always fills a page at once.
+    if source := others.pop("source", None):
+        wider = replace(selection, filters=others)
+        if (page := _ROOTS.page(connection, wider, _IS_OF_SOURCE, round=round_id, source=source)).after:
+            return page
     if selection.filters.keys() - {"outcome"} or selection.sort != "id" or selection.descending:
         return _ROOTS.page(connection, selection, round=round_id)
     outcomes = list(selection.filters.values() or OUTCOMES)  # The index has these in order.

@@ -1,6 +1,7 @@
 """Every filter and order of every list gives what Python makes of the same rows."""
 
 import re
+import statistics
 
 import httpx
 import pytest
@@ -35,13 +36,15 @@ def check(client, monkeypatch):
     return checking
 
 
-def test_roots(check, troubled, sql):
+def test_roots(check, troubled, sql, monkeypatch):
+    monkeypatch.setattr(paging, "_AHEAD", 30)
     rows = sql(f"""
         SELECT t.id, coalesce('/examples/' || x.id, '/roots/' || t.id) AS link, outcome, depth, cp, mate,
                source_id, record_id
         FROM roots t JOIN samples s ON s.id = t.sample_id LEFT JOIN examples x ON x.root_id = t.id
         WHERE t.round_id = {troubled.mined}""")
     source = next(row["source_id"] for row in rows if row["record_id"] == GAME)
+    commonest = statistics.mode(row["source_id"] for row in rows)
 
     def score(row):
         if (mate := row["mate"]) is None:
@@ -51,6 +54,7 @@ def test_roots(check, troubled, sql):
     filters = [
         *(({"outcome": name}, lambda row, name=name: row["outcome"] == name) for name in OUTCOMES),
         ({"source": source}, lambda row: row["record_id"] == GAME),
+        ({"source": commonest}, lambda row: row["source_id"] == commonest),
         ({"depth": 0, "outcome": "kept"}, lambda row: (row["depth"], row["outcome"]) == (0, "kept")),
         ({"min_score": 0.5}, lambda row: score(row) >= (0, 50)),
         ({"max_score": -0.5}, lambda row: score(row) <= (0, -50)),
