@@ -30,7 +30,7 @@ class RoundOverview:
     metrics: dict[str, Estimate]
     components: Sequence[Row[Any]]
     head_of: Sequence[str]
-    """The experiments whose head it is."""
+    """The experiments whose head it is, newest first."""
 
 
 _STATE = f"""coalesce((
@@ -148,7 +148,9 @@ def round_overview(connection: Connection, round_id: int) -> RoundOverview:
         },
         metrics=read_metrics(connection, [round_id])[round_id],
         components=rows("SELECT role, name, identity FROM components WHERE round_id = :id ORDER BY 1, 2"),
-        head_of=[row.name for row in rows("SELECT name FROM experiments WHERE head_id = :id ORDER BY id")],
+        head_of=[
+            row.name for row in rows("SELECT name FROM experiments WHERE head_id = :id ORDER BY id DESC")
+        ],
     )
 
 

@@ -11,7 +11,6 @@ from lineal.db.sessions import turn_off_jit
 
 PAGE = 24
 _WINDOW = 4000
-_AHEAD = 1000
 
 
 @dataclass(frozen=True)
@@ -54,27 +53,29 @@ class Listing:
         query = text(f"SELECT count(*) FROM {self._matching(selection)}")
         return int(connection.execute(query, {**selection.filters, **values}).scalar_one())
 
-    def page(
-        self, connection: Connection, selection: Selection, probe: str = "", /, **values: object
-    ) -> Page:
-        """Reads the sort key of every matching row once, and the other columns of one page of them.
-
-        `probe` is one more condition, on `ahead.id`. It is tried on the next `_AHEAD` rows only, so a page
-        that it leaves short need not be the last.
-        """
+    def _following(self, selection: Selection) -> str:
+        """Reads the sort key of every matching row once, and keeps the first `:limit` beyond `:after`."""
         keys = f"{self.sorts[selection.sort]} AS key, {self.sorts['id']} AS id"
         beyond, way = ("<", "DESC") if selection.descending else (">", "ASC")
         last = f"SELECT {keys} FROM {self.rows} AND {self.sorts['id']} = :after"
         start = f"WHERE (key, id) {beyond} ({last})" if selection.after else ""
         # Without OFFSET 0, the planner may walk the primary key through every earlier round's rows.
-        matching = f"SELECT {keys} FROM {self._matching(selection)} OFFSET 0"
-        order = f"ORDER BY key {way}, id {way}"
-        following = f"SELECT * FROM ({matching}) matching {start} {order}"
-        if probe:
-            following = f"SELECT * FROM ({following} LIMIT {_AHEAD}) ahead WHERE {probe} {order}"
-        query = f"WITH page AS ({following} LIMIT :limit) {self.shown} ORDER BY page.key {way}, page.id {way}"
+        return f"""SELECT id, key FROM (SELECT {keys} FROM {self._matching(selection)} OFFSET 0) matching
+                   {start} ORDER BY key {way}, id {way} LIMIT :limit"""
+
+    def next_ids(
+        self, connection: Connection, selection: Selection, most: int, **values: object
+    ) -> list[int]:
         turn_off_jit(connection)
-        return fetch_page(connection, query, selection.after, **{**selection.filters, **values})
+        asked = {**selection.filters, **values, "after": selection.after, "limit": most}
+        return list(connection.scalars(text(self._following(selection)), asked))
+
+    def page(self, connection: Connection, selection: Selection, **values: object) -> Page:
+        way = "DESC" if selection.descending else "ASC"
+        order = f"ORDER BY page.key {way}, page.id {way}"
+        query = f"WITH page AS ({self._following(selection)}) {self.shown} {order}"
+        turn_off_jit(connection)
+        return fetch_page(connection, query, selection.after, **selection.filters, **values)
 
 
 def says(column: str, parameter: str = "phrase") -> str:

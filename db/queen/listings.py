@@ -10,6 +10,7 @@ from lineal.db.paging import Listing, Page, Selection, fetch_page, says, scan_pa
 from lineal.db.queen import datasets
 from lineal.methods.queen.decisions import OUTCOMES
 
+_AHEAD = 1000
 _SHOWN = """
 SELECT t.id, t.fen, t.depth, t.outcome, t.reason, t.cp, t.mate, t.round_id, r.number AS round_number,
        e.name AS experiment, x.id AS example_id, o.name AS source, s.record_id, s.title,
@@ -29,6 +30,8 @@ _ROOTS = Listing(
     conditions={
         "outcome": "outcome = :outcome",
         "source": f"sample_id IN (SELECT id {_DRAWN} AND source_id = CAST(:source AS bigint))",
+        "ahead": """id IN (SELECT unnest(CAST(:ahead AS bigint[])))
+                    AND (SELECT source_id FROM samples WHERE id = sample_id) = CAST(:source AS bigint)""",
         "depth": "depth = :depth",
         "min_score": f"{_SCORE} >= round(:min_score * 100)",
         "max_score": f"{_SCORE} <= round(:max_score * 100)",
@@ -36,8 +39,6 @@ _ROOTS = Listing(
     sorts={"id": "id", "score": _SCORE, "depth": "depth", "outcome": 'outcome COLLATE "C"'},
     shown=_SHOWN,
 )
-_IS_OF_SOURCE = """(SELECT s.source_id FROM roots t JOIN samples s ON s.id = t.sample_id WHERE t.id = ahead.id)
-                   = CAST(:source AS bigint)"""
 
 
 def _listed(ids: str) -> str:
@@ -100,10 +101,13 @@ def root_sources(connection: Connection, round_id: int) -> dict[str, str]:
 
 def roots_of(connection: Connection, round_id: int, selection: Selection) -> Page:
     others = dict(selection.filters)
-    # Gathering a large source's samples is slow, but such a source nearly always fills a page at once.
+    # Gathering a large source's samples is slow, but it nearly always fills a page from the next roots.
     if source := others.pop("source", None):
-        wider = replace(selection, filters=others)
-        if (page := _ROOTS.page(connection, wider, _IS_OF_SOURCE, round=round_id, source=source)).after:
+        ahead = _ROOTS.next_ids(connection, replace(selection, filters=others), _AHEAD, round=round_id)
+        page = _ROOTS.page(
+            connection, replace(selection, filters={"ahead": ahead}), round=round_id, source=source
+        )
+        if page.after or len(ahead) < _AHEAD:
             return page
     if selection.filters.keys() - {"outcome"} or selection.sort != "id" or selection.descending:
         return _ROOTS.page(connection, selection, round=round_id)

@@ -7,6 +7,7 @@ import httpx
 import pytest
 
 from lineal.db import paging
+from lineal.db.queen import listings
 from lineal.methods.queen.decisions import OUTCOMES
 from lineal.methods.queen.scores import Score
 from lineal.methods.rcopd.chains import FALLBACKS
@@ -37,7 +38,7 @@ def check(client, monkeypatch):
 
 
 def test_roots(check, troubled, sql, monkeypatch):
-    monkeypatch.setattr(paging, "_AHEAD", 30)
+    monkeypatch.setattr(listings, "_AHEAD", 30)
     rows = sql(f"""
         SELECT t.id, coalesce('/examples/' || x.id, '/roots/' || t.id) AS link, outcome, depth, cp, mate,
                source_id, record_id
@@ -55,7 +56,7 @@ def test_roots(check, troubled, sql, monkeypatch):
         *(({"outcome": name}, lambda row, name=name: row["outcome"] == name) for name in OUTCOMES),
         ({"source": source}, lambda row: row["record_id"] == GAME),
         ({"source": commonest}, lambda row: row["source_id"] == commonest),
-        ({"depth": 0, "outcome": "kept"}, lambda row: (row["depth"], row["outcome"]) == (0, "kept")),
+        ({"depth": 0, "outcome": "recursed"}, lambda row: (row["depth"], row["outcome"]) == (0, "recursed")),
         ({"min_score": 0.5}, lambda row: score(row) >= (0, 50)),
         ({"max_score": -0.5}, lambda row: score(row) <= (0, -50)),
     ]
@@ -105,9 +106,9 @@ def test_chains(check, troubled, sql):
         "SELECT *, chain_id AS id, chain_id::text AS link FROM chain_provenance WHERE experiment = 'dials'"
     )
     filters = [
-        ({"problem": "dial-1"}, lambda row: row["problem"] == "dial-1"),
-        ({"problem": "IAL-1"}, lambda row: row["problem"] in ("dial-1", "dial-10", "dial-11")),
-        ({"problem": "once more, " * 33}, lambda row: row["problem"] == "dial-11"),
+        ({"problem": "knob-1"}, lambda row: row["problem"] == "knob-1"),
+        ({"problem": "NOB-1"}, lambda row: row["problem"] in ("knob-1", "knob-10", "knob-11")),
+        ({"problem": "once more, " * 33}, lambda row: row["problem"] == "knob-11"),
         ({"split": "test"}, lambda row: row["split"] == "test"),
         ({"ending": "error"}, lambda row: row["ending"] == "error"),
         ({"fallback": "yes"}, lambda row: row["ending"] in FALLBACKS),

@@ -65,7 +65,8 @@ def test_what_a_roots_page_shows_is_found(found, troubled, sql):
 
 def test_what_a_trajectorys_page_shows_is_found(found, troubled, sql, depgpo):
     ran = writing_trajectory(sql, depgpo)
-    assert f"/rounds/{ran['round_id']}/trajectories?task={ran['task']}" in found(ran["task"])
+    [last] = sql(f"SELECT max(round_id) AS id FROM trajectory_outcomes WHERE task = '{ran['task']}'")
+    assert f"/rounds/{last['id']}/trajectories?task={ran['task']}" in found(ran["task"])
     assert found(f"“{ran['command']}”") == found(f"'{ran['command']}'") == found(ran["command"]) != []
     assert found(f"group {troubled.group}") == [f"/groups/{troubled.group}"]
     ids = [
@@ -81,6 +82,6 @@ def test_what_a_trajectorys_page_shows_is_found(found, troubled, sql, depgpo):
 
 
 def test_what_a_chains_page_shows_is_found(found, sql):
-    rows = sql("SELECT chain_id FROM chain_provenance WHERE problem = 'dial-7' ORDER BY 1")
-    assert rows and found("dial-7") == [f"/chains/{row['chain_id']}" for row in rows]
+    rows = sql("SELECT chain_id FROM chain_provenance WHERE problem = 'knob-7' ORDER BY 1")
+    assert rows and found("knob-7") == [f"/chains/{row['chain_id']}" for row in rows]
     assert f"/chains/{rows[-1]['chain_id']}" in found(f"clicks at {rows[-1]['chain_id']}")

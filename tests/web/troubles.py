@@ -91,7 +91,7 @@ SELECT 'planted' || n, 'planted' || n, 'Turn the planted dial ' || repeat('once 
        'Turn it.', '1'
 FROM generate_series(1, 11) n;
 
-INSERT INTO round_problems SELECT :chained, split, p.id, o.id, 'dial-' || substr(p.sha256, 8), 'usable'
+INSERT INTO round_problems SELECT :chained, split, p.id, o.id, 'knob-' || substr(p.sha256, 8), 'usable'
 FROM problems p, sources o, unnest(ARRAY['train', 'test']) split
 WHERE p.key LIKE 'planted%' AND o.sha256 = 'planted';
 
