@@ -50,11 +50,33 @@ def _refuse_half_deleted(connection: Connection, name: str) -> None:
         )
 
 
+def present_name(connection: Connection, name: str) -> str:
+    """Follows a rename, if no experiment has this name now. So a recipe that names one need not change."""
+    if connection.scalar(select(experiments.c.id).filter_by(name=storable(name))):
+        return name
+    renamed = (events.c.kind == "renamed") & (func.split_part(events.c.detail, " -> ", 1) == storable(name))
+    query = select(experiments.c.name).join(events, events.c.experiment_id == experiments.c.id).where(renamed)
+    return connection.scalar(query.order_by(events.c.id.desc()).limit(1)) or name
+
+
+def _refuse_spoken_for(connection: Connection, name: str, taker: str | None = None) -> None:
+    """Refuses the former name of an experiment while a recipe still means that one by it."""
+    if (meant := present_name(connection, name)) in (name, taker):
+        return
+    naming = experiments.c.recipe.contains({"warm_start": {"experiments": [name]}})
+    if user := connection.scalar(select(func.min(experiments.c.name)).where(naming)):
+        raise InputError(
+            f"{user} has {name} in warm_start.experiments, and means the experiment that is now {meant}. "
+            "Choose another name."
+        )
+
+
 def create_experiment(
     connection: Connection, name: str, recipe: Recipe, overrides: Mapping[str, Any], **columns: object
 ) -> int | None:
     """Returns the new experiment's id, or None if the name is taken."""
     check_name(name)
+    _refuse_spoken_for(connection, name)
     row = insert(experiments).values(
         name=name,
         method=recipe.method,
@@ -81,6 +103,7 @@ def set_experiment(connection: Connection, experiment_id: int, **columns: object
 
 def rename_experiment(connection: Connection, experiment: Row[Any], name: str) -> None:
     old = experiment.name
+    _refuse_spoken_for(connection, name, old)
     try:
         renaming = update(experiments).filter_by(id=experiment.id, name=old).values(name=name)
         if name == old or not connection.execute(renaming).rowcount:

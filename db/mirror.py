@@ -17,6 +17,9 @@ _MIRROR_LOCKS = 0x4C494E32
 NO_FOLDER = "lineal://workspace/mlflow"
 """The placeholder address of artifacts, until `move_root` replaces it with the real folder."""
 
+ELAPSED = "system/elapsed_seconds"
+"""The curve that says when each step's system metrics were measured, from the start of the run."""
+
 _ROOT = "^((?:file|lineal)://.*(?:/mlflow|-artifacts))(?:/0)?$"
 _ADDRESSES = (
     ("experiments", "artifact_location"),
@@ -69,11 +72,43 @@ def note_run(connection: Connection, run: Row[Any], mlflow_run_id: str, *, compl
 
 def checkpoints_of(connection: Connection, experiment_id: int, along: list[int]) -> Sequence[Row[Any]]:
     """The experiment's own checkpoints, and those of the rounds `along` its head's branch."""
-    query = """SELECT c.*, t.mlflow_run_id, r.experiment_id = :experiment AS own
+    query = """SELECT c.*, t.key, t.mlflow_run_id, r.experiment_id = :experiment AS own,
+                      (SELECT json_agg(json_build_array(path, sha256, bytes) ORDER BY path)
+                       FROM checkpoint_files WHERE checkpoint_id = c.id AND part = 'weights') AS files
                FROM checkpoints c JOIN training_runs t ON t.id = c.training_run_id
                JOIN rounds r ON r.id = c.round_id
                WHERE r.experiment_id = :experiment OR r.id = ANY(:along) ORDER BY c.id"""
     return connection.execute(text(query), {"experiment": experiment_id, "along": along}).all()
+
+
+def trees(connection: Connection, round_ids: Sequence[int] | None = None) -> Sequence[Row[Any]]:
+    """The trees that hold these rounds, or all trees.
+
+    Each has the `root_id` of its round 0, those of the `round_ids` that lie in it, and the `mlflow_run_id`
+    of its very first training run.
+    """
+    query = """
+    WITH RECURSIVE above(round_id, id, parent_id) AS (
+        SELECT id, id, parent_id FROM rounds WHERE CASE WHEN :every THEN number = 0 ELSE id = ANY(:ids) END
+        UNION ALL
+        SELECT a.round_id, r.id, r.parent_id FROM above a JOIN rounds r ON r.id = a.parent_id)
+    SELECT a.id AS root_id, array_agg(a.round_id) AS round_ids,
+           (SELECT mlflow_run_id FROM training_runs t WHERE t.round_id = a.id ORDER BY t.id LIMIT 1)
+    FROM above a WHERE a.parent_id IS NULL GROUP BY a.id"""
+    return connection.execute(text(query), {"every": round_ids is None, "ids": list(round_ids or ())}).all()
+
+
+def kept_weights(connection: Connection, root_id: int) -> Sequence[Row[Any]]:
+    """The weight files that have not been freed, of every checkpoint in a tree. The newest come first."""
+    query = """
+    WITH RECURSIVE tree(id) AS (
+        SELECT id FROM rounds WHERE id = :root
+        UNION ALL
+        SELECT r.id FROM rounds r JOIN tree ON r.parent_id = tree.id)
+    SELECT f.* FROM tree JOIN checkpoints c ON c.round_id = tree.id
+    JOIN checkpoint_files f ON f.checkpoint_id = c.id
+    WHERE f.part = 'weights' AND f.freed_at IS NULL ORDER BY c.id DESC"""
+    return connection.execute(text(query), {"root": root_id}).all()
 
 
 def note_version(connection: Connection, checkpoint_id: int, version: str) -> None:

@@ -55,7 +55,7 @@ def holding(name: str, action: str) -> Iterator[Writer]:
                     yield writer
             except BaseException:
                 with suppress(Exception):  # A failure here must not hide the error that stopped the run.
-                    mirror(name)
+                    mirror(name, artifacts=False)
                 raise
             mark_crashed(experiment)  # Again, for tasks whose final state Prefect had not yet stored.
             try_mirror(name)

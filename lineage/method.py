@@ -186,6 +186,9 @@ class Extras(Protocol):
     def examples_of(self, connection: Connection, stored: Round) -> Examples:
         """What the round trained on, for the formats jsonl and parquet."""
 
+    def samples_of(self, connection: Connection, stored: Round) -> Iterable[dict[str, Any]]:
+        """The same for people to read, as rows of texts and numbers. MLflow shows the first few."""
+
     def passed_attempts(self, connection: Connection, stored: Round) -> Iterable[tuple[int, str, Any]]:
         """Each passing trajectory's id, its task's hash and its ATIF, for `warm_start.experiments`."""
 

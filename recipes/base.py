@@ -1,6 +1,6 @@
 """What every recipe has, whatever its method."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib.util import find_spec
 from typing import Any, ClassVar, Literal
 
@@ -8,6 +8,7 @@ from pydantic import Field
 
 from lineal.methods.errors import InputError
 from lineal.methods.settings import Settings
+from lineal.recipes.serving import Serving
 
 
 class RunnerSettings(Settings):
@@ -85,6 +86,8 @@ class Recipe(Settings):
     """The module that shows rounds in the browser: see `lineal.web.method.MethodPages`."""
     MERGER: ClassVar[str | None] = None
     """The `module:function` that merges a checkpoint's adapter, for an export or a download from MLflow."""
+    PREDICTOR: ClassVar[str | None] = None
+    """The `module:class` with which a version in MLflow predicts: see `lineal.recipes.serving.Predictor`."""
     RULES_VERSION: ClassVar[int]
     """Raise it whenever a change to the method makes the same evidence lead to another decision."""
     EARLIER_RULES: ClassVar[tuple[int, ...]] = ()
@@ -128,6 +131,10 @@ class Recipe(Settings):
 
     def sole_server(self) -> str | None:
         """The key of a server that this recipe uses, and that serves one experiment at a time."""
+        return None
+
+    def serving(self, files: Collection[str]) -> Serving | None:
+        """What `PREDICTOR` takes and gives for a checkpoint with these files. None if it cannot predict."""
         return None
 
     @classmethod

@@ -1,6 +1,6 @@
 """The recipe classes that an on-policy method extends, and their sections."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import ClassVar, Literal, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from lineal.methods.terminal.settings import SandboxSettings
 from lineal.recipes.base import Recipe
 from lineal.recipes.components import load_component
 from lineal.recipes.models import LAYOUT, DecoderSettings, Precision, TrainSettings
+from lineal.recipes.serving import Serving
 from lineal.recipes.vllm import VllmSettings
 
 
@@ -297,6 +298,7 @@ class TerminalRecipe(PolicyRecipe):
         "generator.detours",
     )
     FLAGS: ClassVar[dict[str, str]] = {"tasks": "tasks.train"}
+    PREDICTOR: ClassVar[str | None] = "lineal.models.policy.predictor:AgentPredictor"
 
     tasks: TaskSettings = TaskSettings()
     generator: GeneratorSettings = GeneratorSettings()
@@ -307,4 +309,18 @@ class TerminalRecipe(PolicyRecipe):
         return (
             *("evaluation", "tasks.validation", "tasks.test", "tasks.validation_share"),
             *(("tasks.train", "exclude") if splits_off else ()),
+        )
+
+    def serving(self, files: Collection[str]) -> Serving:
+        step = {"reply": "string", "output?": "string", "status?": "long", "cut_off?": "boolean"}
+        return Serving(
+            inputs={"instruction": "string", "steps?": [step]},
+            outputs={"reply": "string", "shell": "string", "done": "boolean", "cut_off": "boolean"},
+            params={
+                "seed": 0,
+                "temperature": float(self.evaluation.temperature),
+                "top_p": 1.0,
+                "max_tokens": self.agent.reply_tokens,
+            },
+            settings={"agent": self.agent.model_dump(), "precision": self.rollouts.precision},
         )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -29,6 +29,7 @@ from lineal.recipes.models import (
     SamplingSettings,
     TrainSettings,
 )
+from lineal.recipes.serving import Serving
 
 QUEEN_ROUND = 7
 """The round whose checkpoint, Pawn-8, is also called Queen."""
@@ -200,6 +201,7 @@ class QueenRecipe(Recipe):
     FLOWS: ClassVar[str] = "lineal.flows.queen"
     LINEAGE: ClassVar[str] = "lineal.lineage.queen.method"
     PAGES: ClassVar[str] = "lineal.web.queen.pages"
+    PREDICTOR: ClassVar[str | None] = "lineal.tasks.queen.predictor:QueenPredictor"
     RULES_VERSION: ClassVar[int] = RULES_VERSION
     EARLIER_RULES: ClassVar[tuple[int, ...]] = (1, 2)
     EARLIER_DEFAULTS: ClassVar[dict[str, Any]] = {"merger.constrained": False, "rules.facts": "record"}
@@ -303,6 +305,24 @@ class QueenRecipe(Recipe):
     @property
     def held_out_sampling(self) -> SamplingSettings:
         return self.sampling.model_copy(update={"temperature": self.held_out.temperature})
+
+    def serving(self, files: Collection[str]) -> Serving | None:
+        if "queen.json" not in files:  # The expert, which writes no explanations.
+            return None
+        sampling = self.held_out_sampling
+        texts = ("move", "uci", "how", "explanation", "raw")
+        return Serving(
+            inputs={"fen": "string"},
+            outputs=dict.fromkeys(texts, "string") | {"checked": "boolean", "cut_off": "boolean"},
+            params={
+                "seed": 0,
+                "temperature": float(sampling.temperature),
+                "max_tokens": sampling.max_tokens,
+                "raw": False,
+                "legal": False,
+            },
+            settings={f"sampling.{key}": value for key, value in self.sampling.model_dump().items()},
+        )
 
     def teacher_function(self) -> Teacher | None:
         """The teacher, or None if it is a chat model."""

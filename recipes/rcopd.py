@@ -1,5 +1,6 @@
 """The recipe of an RC-OPD experiment."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import ClassVar, Literal, Self
 
@@ -10,6 +11,7 @@ from lineal.methods.rcopd.settings import RULES_VERSION, DistillationSettings, P
 from lineal.methods.settings import Settings
 from lineal.recipes.chat import ChatSettings
 from lineal.recipes.policy import EpochRecipe, SamplerSettings, Workload
+from lineal.recipes.serving import Serving
 
 
 class ColumnSettings(Settings):
@@ -145,6 +147,7 @@ class RCOPDRecipe(EpochRecipe):
     FLOWS: ClassVar[str] = "lineal.flows.rcopd"
     LINEAGE: ClassVar[str] = "lineal.lineage.rcopd.method"
     PAGES: ClassVar[str] = "lineal.web.rcopd.pages"
+    PREDICTOR: ClassVar[str | None] = "lineal.models.rcopd.predictor:StudentPredictor"
     RULES_VERSION: ClassVar[int] = RULES_VERSION
     HEADLINE: ClassVar[str] = "accuracy"
     SHOWN: ClassVar[dict[str, str]] = {
@@ -215,3 +218,21 @@ class RCOPDRecipe(EpochRecipe):
 
     def updates_per_epoch(self, problems: int) -> int:
         return self.rollouts.updates or -(-problems // self.rollouts.problems_per_update)
+
+    def serving(self, files: Collection[str]) -> Serving:
+        evaluation = self.evaluation
+        return Serving(
+            inputs={"problem": "string"},
+            outputs={"reply": "string", "answer": "string", "cut_off": "boolean"},
+            params={
+                "seed": 0,
+                "temperature": float(evaluation.temperature),
+                "top_p": float(evaluation.top_p),
+                "max_tokens": evaluation.reply_tokens or self.rollouts.reply_tokens,
+            },
+            settings={
+                "prompt": self.prompts.student,
+                "thinking": evaluation.thinking,
+                "precision": self.rollouts.precision,
+            },
+        )

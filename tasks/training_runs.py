@@ -15,6 +15,7 @@ from lineal.db.training_runs import open_run, set_run, write_checkpoint, write_c
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import content_hash
 from lineal.tasks.rounds import commit, load_round
+from lineal.tasks.system_metrics import SystemMeter
 from lineal.workspace.database import database, reading
 from lineal.workspace.mirror import try_mirror
 from lineal.workspace.progress import progress
@@ -53,16 +54,18 @@ class TrainingRun:
         self.checkpoint_id: int | None = row.checkpoint_id
         self._points: list[tuple[int, str, int, float]] = []
         self._last_flush = time.monotonic()
+        self._meter = SystemMeter(row.started_at)
         if self.checkpoint_id is not None:
             Store().clear_run(self.key)
 
     def log(self, step: int, figures: Mapping[str, float | None]) -> None:
         """Adds points to the run's curves. A step that is repeated after a crash keeps its first values."""
+        figures = {**self._meter.read(), **figures}
         self._points += [(self.id, name, step, value) for name, value in figures.items() if value is not None]
         if time.monotonic() - self._last_flush > LIVE_SECONDS:
             with commit(self.claim) as connection:
                 self._flush(connection)
-            try_mirror(load_round(self.claim).experiment)
+            try_mirror(load_round(self.claim).experiment, artifacts=False)
             self._last_flush = time.monotonic()
 
     def _flush(self, connection: Connection, **columns: object) -> None:

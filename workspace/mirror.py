@@ -9,6 +9,8 @@ import functools
 import logging
 import os
 import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import islice
@@ -17,8 +19,10 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection, Row
 
 from lineal.db.bulk import storable
+from lineal.db.checkpoints import StoredFile, has_adapter
 from lineal.db.metrics import read_metrics
 from lineal.db.mirror import (
+    ELAPSED,
     checkpoint_names,
     checkpoints_of,
     curves_after,
@@ -26,11 +30,15 @@ from lineal.db.mirror import (
     note_run,
     note_version,
     runs_of,
+    trees,
 )
 from lineal.db.rounds import Round, branch, experiment_names, get_experiment, get_round, refuse_imported
-from lineal.methods.errors import Outage
+from lineal.methods.errors import InputError, Outage
 from lineal.recipes.keys import flatten
 from lineal.workspace.database import database, reading
+from lineal.workspace.mirror_data import SAMPLES_TAG, send_dataset, send_samples
+from lineal.workspace.mirror_weights import copies_uri, copying_is_on, update_copies
+from lineal.workspace.mlflow_models import DESCRIPTION_TAG, ModelDescription
 from lineal.workspace.mlflow_server import artifact_root, prepare_mlflow, tracking_uri
 from lineal.workspace.settings import QUIET, Workspace, current_workspace, masked
 
@@ -42,6 +50,8 @@ if TYPE_CHECKING:  # MLflow is slow to import, and reads variables then that `_c
 log = logging.getLogger(__name__)
 
 _BATCH = 1000
+_GIVEN_NAME = "lineal.name"
+"""The name that Lineal gave a run. One that has another name was renamed by a user, and keeps it."""
 
 
 @functools.cache
@@ -73,8 +83,11 @@ def warm_mirror() -> None:
         mlflow_client()
 
 
-def mirror(experiment: str, *, rebuild: bool = False) -> None:
-    """Brings MLflow up to date with one experiment. `rebuild` also resends what looks complete."""
+def mirror(experiment: str, *, rebuild: bool = False, artifacts: bool = True) -> None:
+    """Brings MLflow up to date with one experiment. `rebuild` also resends what looks complete.
+
+    Without `artifacts`, samples and weights are left for a later pass, so that this one is quick.
+    """
     with reading() as connection:
         stored = get_experiment(connection, experiment)
         along = branch(connection, stored.head_id)
@@ -82,17 +95,20 @@ def mirror(experiment: str, *, rebuild: bool = False) -> None:
         return
     # A fork's inherited versions name the runs of the experiments that made them.
     for name in dict.fromkeys([*(item.experiment for item in along), experiment]):
-        _mirror_one(name, rebuild=rebuild and name == experiment)
+        _mirror_one(name, rebuild=rebuild and name == experiment, artifacts=artifacts)
 
 
-def _mirror_one(name: str, *, rebuild: bool) -> None:
+def _mirror_one(name: str, *, rebuild: bool, artifacts: bool) -> None:
     client = mlflow_client()  # It sets the variables that MLflow reads when it is first imported.
     with reading() as connection:
         experiment_id = get_experiment(connection, name).id
     with mirroring(database(), experiment_id) as connection:
         get_experiment(connection, name)  # It may have been renamed or deleted during the wait.
-        _mirror_runs(client, connection, experiment_id, _experiment(client, name), rebuild=rebuild)
-        _mirror_versions(client, connection, name)
+        last = _mirror_runs(client, connection, experiment_id, _experiment(client, name), rebuild=rebuild)
+        _mirror_models(client, connection, name, weights=artifacts)
+        for run, made_in in last if artifacts else ():
+            if rebuild or SAMPLES_TAG not in run.data.tags:
+                send_samples(client, run, made_in)
 
 
 def first_line(error: Exception) -> str:
@@ -116,10 +132,10 @@ def rebuild_mirror(experiment: str | None = None) -> list[str]:
     return names
 
 
-def try_mirror(experiment: str) -> bool:
+def try_mirror(experiment: str, *, artifacts: bool = True) -> bool:
     """Mirrors an experiment. A failure is only a warning, since MLflow can be rebuilt from Postgres."""
     try:
-        mirror(experiment)
+        mirror(experiment, artifacts=artifacts)
     except Exception as error:
         cause = first_line(error)
         log.warning("MLflow is behind (%s). The next run, or `lineal workspace mirror`, catches up.", cause)
@@ -148,17 +164,33 @@ def _experiment(client: MlflowClient, name: str) -> str:
 
 def _mirror_runs(
     client: MlflowClient, connection: Connection, experiment_id: int, target: str, *, rebuild: bool
-) -> None:
-    """Sends the training runs that are behind, and those missing from the MLflow experiment `target`."""
+) -> list[tuple[Run, Round]]:
+    """Sends the training runs that are behind, and those missing from the MLflow experiment `target`.
+
+    Returns the last run of each finished round.
+    """
     present = _runs_by_key(client, target)
+    last = []
     for run in runs_of(connection, experiment_id):
+        made_in = get_round(connection, run.round_id)
         found = present.get(str(run.key)) or _taken_over(client, run)
-        if rebuild or not _is_mirrored(run, found):
-            made_in = get_round(connection, run.round_id)
-            opened = _open_run(client, target, run, made_in, found)
-            _send(client, connection, run, made_in, opened)
+        if rebuild or found is None or not _is_mirrored(run, made_in, found):
+            found = _open_run(client, target, run, made_in, found)
+            _send(client, connection, run, made_in, found)
             complete = run.status == "FINISHED" or made_in.state == "abandoned"
-            note_run(connection, run, opened.info.run_id, complete=complete)
+            note_run(connection, run, found.info.run_id, complete=complete)
+        if _is_last(run, made_in):
+            last.append((found, made_in))
+    return last
+
+
+def _is_last(run: Row[Any], made_in: Round) -> bool:
+    return run.checkpoint_id is not None and run.checkpoint_id == made_in.checkpoint_id
+
+
+def _run_name(run: Row[Any], made_in: Round) -> str:
+    attempt = f" (attempt {made_in.attempt})" if made_in.attempt > 1 else ""
+    return f"{made_in.experiment} round {made_in.number}: {run.name}{attempt}"
 
 
 def find_run(client: MlflowClient, run_id: str) -> Run | None:
@@ -201,8 +233,10 @@ def _runs_by_key(client: MlflowClient, target: str) -> dict[str, Run]:
     return {run.data.tags["lineal.key"]: run for run in runs}
 
 
-def _is_mirrored(run: Row[Any], found: Run | None) -> bool:
-    if found is None or run.mirrored_at is None or found.info.end_time is None:
+def _is_mirrored(run: Row[Any], made_in: Round, found: Run) -> bool:
+    if run.mirrored_at is None or found.info.end_time is None:
+        return False
+    if found.data.tags.get(_GIVEN_NAME) != _run_name(run, made_in):
         return False
     info = found.info
     return (info.run_id, info.lifecycle_stage, info.status) == (run.mlflow_run_id, "active", run.status)
@@ -215,12 +249,13 @@ def _milliseconds(moment: datetime) -> int:
 def _open_run(client: MlflowClient, target: str, run: Row[Any], made_in: Round, found: Run | None) -> Run:
     from mlflow.entities import Param
 
+    name = _run_name(run, made_in)
     if found is None:
-        attempt = f" (attempt {made_in.attempt})" if made_in.attempt > 1 else ""
-        name = f"round {made_in.number}: {run.name}{attempt}"
         found = client.create_run(target, _milliseconds(run.started_at), {"lineal.key": str(run.key)}, name)
     elif found.info.lifecycle_stage != "active":
         client.restore_run(found.info.run_id)
+    if found.info.run_name in (found.data.tags.get(_GIVEN_NAME), name.partition(" ")[2]):
+        client.update_run(found.info.run_id, name=name)  # Lineal 0.1.0 left the experiment out.
     missing = [
         Param(key, storable(masked(value))[:6000])
         for key, value in flatten(made_in.stored_recipe).items()
@@ -238,9 +273,14 @@ def _send(client: MlflowClient, connection: Connection, run: Row[Any], made_in: 
     since = _milliseconds(run.started_at)
     sent = int(opened.data.tags.get("lineal.steps", -1))
     curves = curves_after(connection, run.id, sent)
-    points = [Metric(_metric_name(name), value, since + step, step) for name, value, step in curves]
+    measured = {step: since + int(1000 * value) for name, value, step in curves if name == ELAPSED}
+    points = []
+    for name, value, step in curves:
+        moment = measured.get(step, since) if name.startswith("system/") else since + step
+        points.append(Metric(_metric_name(name), value, moment, step))
     tags = {
         "lineal.steps": max((point.step for point in points), default=sent),
+        _GIVEN_NAME: _run_name(run, made_in),
         "lineal.experiment": made_in.experiment,
         "lineal.round_id": made_in.id,
         "lineal.round_number": made_in.number,
@@ -249,7 +289,8 @@ def _send(client: MlflowClient, connection: Connection, run: Row[Any], made_in: 
         "lineal.dataset_hash": made_in.dataset_hash,
         "prefect.flow_run_id": made_in.prefect_flow_run_id,
     }
-    if run.checkpoint_id and run.checkpoint_id == made_in.checkpoint_id:
+    if _is_last(run, made_in):
+        send_dataset(client, run_id, made_in)
         for name, figure in read_metrics(connection, [made_in.id])[made_in.id].items():
             if figure.value not in (None, opened.data.metrics.get(_metric_name(name))):
                 points.append(Metric(_metric_name(name), figure.value, since, made_in.number))
@@ -272,29 +313,81 @@ def describe_model(name: str) -> str:
     return f"The checkpoints of the Lineal experiment {name}."
 
 
-def _mirror_versions(client: MlflowClient, connection: Connection, name: str) -> None:
+def _mirror_models(client: MlflowClient, connection: Connection, name: str, *, weights: bool) -> None:
+    """The weights go first, so that `head` never names a version that is still on its way."""
+    experiment = get_experiment(connection, name)
+    along = branch(connection, experiment.head_id)
+    stored = checkpoints_of(connection, experiment.id, [item.id for item in along])
+    shared = trees(connection, [one.round_id for one in stored]) if current_workspace().mlflow_url else ()
+    held = [
+        (tree, first)
+        for tree in shared
+        if tree.mlflow_run_id and (first := find_run(client, tree.mlflow_run_id))
+    ]
+    copies = {round_id: copies_uri(first) for tree, first in held for round_id in tree.round_ids}
+    wanted = {one.id for one in stored} if copying_is_on() else set()
+    try:
+        for tree, first in held if weights else ():
+            update_copies(client, connection, tree.root_id, first, wanted)
+    finally:  # A server that takes no artifacts still gets its versions and aliases.
+        _mirror_versions(client, connection, name, along, stored, copies)
+
+
+def _mirror_versions(
+    client: MlflowClient,
+    connection: Connection,
+    name: str,
+    along: Sequence[Round],
+    stored: Sequence[Row[Any]],
+    copies: Mapping[int, str],
+) -> None:
     """Registers each checkpoint, inherited ones too, as a version of a model named after the experiment.
 
     Versions are identified by their tags and never by their stored number, because users delete versions and
-    MLflow numbers those of a recreated model from 1 again.
+    MLflow numbers those of a recreated model from 1 again. `copies` has the weights' address, by round.
     """
     if not client.search_registered_models(f"name = '{name}'"):
         client.create_registered_model(name, description=describe_model(name))
-    experiment = get_experiment(connection, name)
-    along = branch(connection, experiment.head_id)
-    round_ids = [item.id for item in along]
+    on_branch = {item.id: item for item in along}
     present = _versions(client, name)
     wanted: dict[str, str] = {}
-    for checkpoint in checkpoints_of(connection, experiment.id, round_ids):
-        identity = (checkpoint.content_hash, str(checkpoint.id), checkpoint.mlflow_run_id)
-        version = present.get(identity) or _register(client, name, checkpoint)
+    for checkpoint in stored:
+        made_in = on_branch.get(checkpoint.round_id) or get_round(connection, checkpoint.round_id)
+        same = present[checkpoint.content_hash, str(checkpoint.id)]
+        description = _describe(checkpoint, made_in, copies.get(made_in.id), same)
+        for one in same:
+            if one.tags.get(DESCRIPTION_TAG) != description:
+                client.set_model_version_tag(name, one.version, DESCRIPTION_TAG, description)
+        version = next((str(one.version) for one in same if one.run_id == checkpoint.mlflow_run_id), None)
+        version = version or _register(client, name, checkpoint, description)
         if checkpoint.own and checkpoint.mlflow_version != version:
             note_version(connection, checkpoint.id, version)
-        if checkpoint.round_id in round_ids:
+        if checkpoint.round_id in on_branch:
             wanted |= {_alias(label): version for label in (checkpoint.label, checkpoint.alias) if label}
             if checkpoint.id == along[-1].checkpoint_id:
                 wanted["head"] = version
     _set_aliases(client, name, wanted, ours={*map(_alias, checkpoint_names(connection))})
+
+
+def _describe(checkpoint: Row[Any], made_in: Round, copies: str | None, same: Sequence[ModelVersion]) -> str:
+    """`same` are the checkpoint's versions so far."""
+    files = [StoredFile(*file) for file in checkpoint.files or ()]
+    merged = has_adapter(files)
+    try:
+        serving = made_in.recipe.serving([file.path for file in files])
+        merged = merged and made_in.recipe.MERGER is not None
+    except InputError:  # The method is the user's own, and its code is not here.
+        if known := next((one.tags[DESCRIPTION_TAG] for one in same if DESCRIPTION_TAG in one.tags), None):
+            return str(known)
+        serving = None
+    return ModelDescription(
+        label=checkpoint.label,
+        method=made_in.stored_recipe["method"],
+        files=list(files),
+        merged=merged,
+        serving=serving,
+        copies=copies,
+    ).model_dump_json()
 
 
 def model_versions(client: MlflowClient, model: str) -> list[ModelVersion]:
@@ -306,24 +399,28 @@ def model_versions(client: MlflowClient, model: str) -> list[ModelVersion]:
     return versions
 
 
-def _versions(client: MlflowClient, model: str) -> dict[tuple[str | None, ...], str]:
-    """Version numbers by hash, checkpoint and run. The hash alone repeats if a round takes no step."""
-    versions = model_versions(client, model)
-    versions.sort(key=lambda one: -int(one.version))  # The original wins over a user's copy of it.
-    tags = ("lineal.content_hash", "lineal.checkpoint_id")
-    return {(*map(one.tags.get, tags), one.run_id): str(one.version) for one in versions}
+def _versions(client: MlflowClient, model: str) -> dict[tuple[str | None, ...], list[ModelVersion]]:
+    """By hash and checkpoint, since the hash alone repeats if a round takes no step.
+
+    An original comes before a user's copy of it.
+    """
+    found = defaultdict(list)
+    for one in sorted(model_versions(client, model), key=lambda one: int(one.version)):
+        found[tuple(map(one.tags.get, ("lineal.content_hash", "lineal.checkpoint_id")))].append(one)
+    return found
 
 
-def _register(client: MlflowClient, model: str, checkpoint: Row[Any]) -> str:
-    """The files stay in Lineal's store, from which `lineal.workspace.mlflow_files` hands them to MLflow."""
+def _register(client: MlflowClient, model: str, checkpoint: Row[Any], description: str) -> str:
+    """`lineal.workspace.mlflow_files` makes the source a folder of weights."""
     tags = {
         "lineal.checkpoint_id": checkpoint.id,
         "lineal.content_hash": checkpoint.content_hash,
         "lineal.label": checkpoint.label,
         "lineal.parent_id": checkpoint.parent_id or "",
         "lineal.round_id": checkpoint.round_id,
+        DESCRIPTION_TAG: description,
     }
-    source = f"lineal://checkpoints/{checkpoint.content_hash}"
+    source = f"lineal://checkpoints/{checkpoint.key}"
     made = client.create_model_version(model, source, checkpoint.mlflow_run_id, tags, await_creation_for=0)
     return str(made.version)
 

@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from lineal.db.mirror import trees
 from lineal.methods.errors import InputError, LinealError, Outage
+from lineal.workspace.database import database
 from lineal.workspace.mirror import (
     describe_model,
     find_run,
@@ -16,11 +18,13 @@ from lineal.workspace.mirror import (
     model_versions,
     our_runs,
 )
+from lineal.workspace.mirror_weights import remove_copies, update_copies
 from lineal.workspace.mlflow_server import purge_runs
 from lineal.workspace.settings import current_workspace
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.entities import Run
     from mlflow.entities.model_registry import ModelVersion
 
 _RENAMED = "lineal.renamed"
@@ -116,6 +120,17 @@ def _remove_versions(client: MlflowClient, name: str, checkpoints: Collection[st
         client.delete_model_version(name, one.version)
 
 
+def _free_copies(client: MlflowClient, going: Iterable[Run]) -> None:
+    """A deleted fork's weights lie with the first run of its tree, which stays."""
+    for run in going:
+        if run.data.tags.get("lineal.round_number") == "0":
+            remove_copies(client, run)
+    with database().connect() as connection:
+        for tree in trees(connection):
+            if tree.mlflow_run_id and (first := find_run(client, tree.mlflow_run_id)):
+                update_copies(client, connection, tree.root_id, first)
+
+
 def remove_from_mlflow(
     name: str, keys: Collection[str], run_ids: Iterable[str], checkpoints: Collection[str]
 ) -> None:
@@ -132,6 +147,8 @@ def remove_from_mlflow(
         going = [
             run for home in homes for run in our_runs(client, home) if run.data.tags["lineal.key"] in keys
         ]
+        if workspace.mlflow_url:
+            _free_copies(client, going)
         for run in going:
             if run.info.lifecycle_stage == "active":
                 client.delete_run(run.info.run_id)

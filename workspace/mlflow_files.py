@@ -1,16 +1,20 @@
-"""Lets MLflow read `lineal://checkpoints/HASH`, the source of a model version, from the checkpoint store.
+"""Lets MLflow read `lineal://checkpoints/KEY`, the source of a model version.
 
-MLflow loads this module through an entry point whenever it is imported. So nothing else imports it, and the
-database is imported on first use.
+The version's tag lists the files. They come from the workspace's store if that is at hand, and otherwise
+through MLflow. No database is used, and no workspace is made.
+
+MLflow loads this module through an entry point whenever it is imported. So nothing else imports it, and most
+of Lineal is imported on first use.
 """
 
+import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 from urllib.parse import urlsplit
 
 from mlflow.entities import FileInfo
@@ -19,10 +23,12 @@ from mlflow.protos.databricks_pb2 import RESOURCE_DOES_NOT_EXIST
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 from lineal.methods.checkpoints import ADAPTER_WEIGHTS
-from lineal.methods.errors import InputError, LinealError
+from lineal.methods.errors import InputError, LinealError, RunError
 
 if TYPE_CHECKING:
     from lineal.db.checkpoints import StoredFile
+    from lineal.workspace.mlflow_models import ModelDescription
+    from lineal.workspace.store import Store
 
 
 @contextmanager
@@ -33,98 +39,159 @@ def _in_mlflows_terms() -> Iterator[None]:
         raise MlflowException(str(error), RESOURCE_DOES_NOT_EXIST) from None
 
 
-class _StoredWeights(NamedTuple):
-    files: "list[StoredFile]"
-    write_merged: Callable[[Path], None] | None
-    """Given if the files are a base and an adapter."""
-
-
-def _weights(content_hash: str) -> _StoredWeights:
-    from lineal.db.checkpoints import manifest
-    from lineal.db.mirror import checkpoint_with_hash
-    from lineal.workspace.database import has_database, reading, reopen_database
-    from lineal.workspace.merging import merging_writer
+def _store_at_hand() -> "Store | None":
     from lineal.workspace.settings import current_workspace
+    from lineal.workspace.store import Store
 
-    if has_database():
-        reopen_database()
-        with reading() as connection:
-            if (found := checkpoint_with_hash(connection, content_hash)) is not None:
-                return _StoredWeights(manifest(connection, found), merging_writer(connection, found))
-    raise InputError(
-        f"The workspace {current_workspace().home} has no checkpoint with the hash {content_hash[:12]}. "
-        "Set LINEAL_HOME to the workspace that registered this version."
-    )
+    workspace = current_workspace()
+    return Store() if workspace.store_url or os.access(workspace.home / "store", os.W_OK) else None
+
+
+def _files(model: "ModelDescription") -> "list[StoredFile]":
+    from lineal.db.checkpoints import StoredFile
+
+    return [StoredFile(*file) for file in model.files]
 
 
 class CheckpointFiles(ArtifactRepository):
     """A read-only tree with a folder of weights for each checkpoint. The URI may name any level of it."""
 
     @cached_property
-    def _manifests(self) -> dict[str, _StoredWeights]:
+    def _models(self) -> "dict[str, ModelDescription]":
         return {}
 
-    def _content_hash(self, name: str) -> str:
-        """Lineal 0.1.0 put a checkpoint's id in the source, and only the version's tag has the hash."""
+    def _describe(self, name: str) -> "ModelDescription":
+        """`name` is the key of the checkpoint's training run. Older sources have its id or its hash."""
         from mlflow import MlflowClient
+        from pydantic import ValidationError
 
-        if not name.isdecimal() or len(name) == 64:
-            return name
+        from lineal.workspace.mlflow_models import DESCRIPTION_TAG, ModelDescription
+
         source = f"lineal://checkpoints/{name}"
-        client = MlflowClient(self.tracking_uri, self.registry_uri)
-        versions = client.search_model_versions(f"source_path = '{source}'")
-        hashes = {found for version in versions if (found := version.tags.get("lineal.content_hash"))}
-        if len(hashes) != 1:
+        wanted = f"tags.`lineal.content_hash` = '{name}'" if len(name) == 64 else f"source_path = '{source}'"
+        versions = list(MlflowClient(self.tracking_uri, self.registry_uri).search_model_versions(wanted))
+        # A user's copy of a version keeps the tags that it was made with, so the originals come first.
+        versions.sort(key=lambda one: (not one.source.startswith("lineal:"), one.creation_timestamp))
+        described: dict[str | None, ModelDescription] = {}
+        try:
+            for one in reversed([one for one in versions if DESCRIPTION_TAG in one.tags]):
+                found = ModelDescription.model_validate_json(one.tags[DESCRIPTION_TAG])
+                described[one.tags.get("lineal.checkpoint_id")] = found
+        except ValidationError:
             raise InputError(
-                f"{source} stands for {len(hashes)} checkpoints in this MLflow. Delete the model version, "
-                "and `lineal workspace mirror` registers it again under its hash."
+                f"The tag {DESCRIPTION_TAG} of {source} is damaged, or from a later version of Lineal."
+            ) from None
+        hashes = {one.tags.get("lineal.content_hash") for one in versions} - {None}
+        uses = {one.model_dump_json(include={"method", "serving"}) for one in described.values()}
+        if (count := max(len(hashes), len(uses))) > 1:
+            raise InputError(
+                f"{source} stands for {count} checkpoints in this MLflow. Delete the model version, "
+                "and `lineal workspace mirror` registers it again under a source of its own."
             )
-        return hashes.pop()
+        if not described:
+            raise InputError(
+                f"MLflow has no description of {source}. Run `lineal workspace mirror` in its workspace."
+            )
+        return next(iter(described.values()))
 
-    def _locate(self, path: str | None) -> tuple[_StoredWeights, str]:
-        """The checkpoint's files, and the part of the path that lies inside it."""
+    def _locate(self, path: str | None) -> "tuple[ModelDescription, str]":
+        """The checkpoint, and the part of the path that lies inside it."""
         whole = posixpath.normpath(f"{urlsplit(self.artifact_uri).path}/{path or ''}")
         name, _, inside = whole.strip("/").partition("/")
-        if name not in self._manifests:
-            self._manifests[name] = _weights(self._content_hash(name))
-        return self._manifests[name], inside
+        if name not in self._models:
+            self._models[name] = self._describe(name)
+        return self._models[name], inside
+
+    def _holder(self, model: "ModelDescription") -> ArtifactRepository:
+        """Where MLflow has the checkpoint's files, each under its hash."""
+        from mlflow import get_tracking_uri
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        from lineal.workspace.mlflow_models import FILES_ROUTE
+
+        address = self.tracking_uri or get_tracking_uri()
+        if model.copies is None and not address.startswith("http"):
+            raise InputError(
+                f"The weights of {model.label} were freed, or are in another workspace. Set LINEAL_HOME to "
+                "the one that registered this version, or MLFLOW_TRACKING_URI to its MLflow server."
+            )
+        return get_artifact_repository(model.copies or address.rstrip("/") + FILES_ROUTE, address)
+
+    def _fetch(self, model: "ModelDescription", file: "StoredFile", target: Path, *, copy: bool) -> None:
+        """Checks the file against its hash. Without `copy`, the target may be a link into the store."""
+        from lineal.methods.hashing import file_hash
+        from lineal.workspace.settings import masked
+
+        if (store := _store_at_hand()) and store.fs.exists(store.blob(file.sha256)):
+            store.write_out([file._replace(path=target.name)], target.parent, copy=copy)
+            return
+        holder = self._holder(model)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            holder._download_file(file.sha256, str(target))
+        except (MlflowException, OSError) as error:
+            behind = ", or `lineal workspace mirror` has yet to copy them" if model.copies else ""
+            raise RunError(
+                f"{file.path} of {model.label} cannot be fetched: {masked(error)[:300]}\n"
+                f"If MLflow lacks it, the weights were freed by a prune{behind}."
+            ) from None
+        if file_hash(target) != file.sha256:
+            target.unlink()
+            raise RunError(
+                f"{file.path} of {model.label} arrived damaged. In its workspace, `lineal workspace verify` "
+                "checks the store." + (f" Or delete its copy in {model.copies}." if model.copies else "")
+            )
 
     @_in_mlflows_terms()
     def list_artifacts(self, path: str | None = None) -> list[FileInfo]:
-        weights, inside = self._locate(path)
+        from lineal.workspace.mlflow_models import MODEL_FILE
+
+        model, inside = self._locate(path)
         prefix = f"{inside}/" if inside else ""
+        sizes = {MODEL_FILE: None} | {file.path: file.bytes for file in _files(model)}
         entries = {}
-        for file in weights.files:
-            if file.path.startswith(prefix):
-                name, _, deeper = file.path.removeprefix(prefix).partition("/")
-                size = None if deeper else file.bytes
+        for whole, size in sizes.items():
+            if whole.startswith(prefix):
+                name, _, deeper = whole.removeprefix(prefix).partition("/")
+                size = None if deeper else size
                 entries[name] = FileInfo(posixpath.join(path or "", name), bool(deeper), size)
         return list(entries.values())
 
     @_in_mlflows_terms()
     def download_artifacts(self, artifact_path: str, dst_path: str | None = None) -> str:
         """Merges any adapter, since a program without PEFT would load the base alone, and say nothing."""
-        weights, inside = self._locate(artifact_path)
-        if inside or weights.write_merged is None:
+        from lineal.recipes.components import load_component
+        from lineal.recipes.loading import recipe_class
+        from lineal.workspace.mlflow_models import MODEL_FILE, write_model_file
+
+        model, inside = self._locate(artifact_path)
+        if inside or not model.merged:
             return str(super().download_artifacts(artifact_path, dst_path))  # type: ignore[no-untyped-call]
+        merge = load_component(recipe_class(model.method).MERGER or "", "merger", {})
         folder = Path(dst_path or tempfile.mkdtemp(), artifact_path or "").absolute()
-        weights.write_merged(folder)
+        with tempfile.TemporaryDirectory(prefix="lineal-checkout-") as stored:
+            for file in _files(model):
+                self._fetch(model, file, Path(stored, file.path), copy=False)
+            merge(Path(stored), folder)
+        write_model_file(model, folder / MODEL_FILE)
         return str(folder)
 
     @_in_mlflows_terms()
     def _download_file(self, remote_file_path: str, local_path: str) -> None:
-        from lineal.workspace.store import Store
+        from lineal.workspace.mlflow_models import MODEL_FILE, write_model_file
 
-        weights, inside = self._locate(remote_file_path)
-        if (file := next((one for one in weights.files if one.path == inside), None)) is None:
-            raise InputError(f"The checkpoint has no file {inside!r}.")
-        if weights.write_merged and inside.endswith(".safetensors") and inside != ADAPTER_WEIGHTS:
+        model, inside = self._locate(remote_file_path)
+        if (file := next((one for one in _files(model) if one.path == inside), None)) is None:
+            if inside != MODEL_FILE:
+                raise InputError(f"The checkpoint has no file {inside!r}.")
+            write_model_file(model, Path(local_path))
+            return
+        if model.merged and inside.endswith(".safetensors") and inside != ADAPTER_WEIGHTS:
             raise InputError(
                 f"{inside} holds only the base under this checkpoint's adapter. "
                 "Download the whole version, which merges the two."
             )
-        target = Path(local_path)
-        Store().write_out([file._replace(path=target.name)], target.parent)
+        self._fetch(model, file, Path(local_path), copy=True)
 
     def log_artifact(self, local_file: str, artifact_path: str | None = None) -> NoReturn:
         raise MlflowException.invalid_parameter_value("A Lineal checkpoint cannot be changed.")

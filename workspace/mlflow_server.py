@@ -1,8 +1,9 @@
 """The embedded MLflow: its tables, its server, and its artifacts, which follow a moved workspace."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def tracking_uri(workspace: Workspace) -> str:
 
 
 def artifact_root(workspace: Workspace) -> str:
-    """The folder for artifacts. Lineal logs none, but users may add theirs to its runs."""
+    """The folder for artifacts. Lineal logs only tables of samples, and users may add theirs to its runs."""
     return workspace.folder("mlflow").as_uri()
 
 
@@ -58,12 +59,33 @@ def purge_runs(workspace: Workspace, run_ids: Iterable[str]) -> None:
         store._hard_delete_run(run_id)
 
 
+def _stored_file(request: Any) -> Any:
+    """Streams a file straight from the checkpoint store, so that MLflow needs no copy of the weights."""
+    from starlette.responses import PlainTextResponse, StreamingResponse
+
+    from lineal.workspace.store import Store
+
+    store = Store()
+    sha256 = request.path_params["sha256"]
+    if not (re.fullmatch("[0-9a-f]{64}", sha256) and store.fs.exists(store.blob(sha256))):
+        return PlainTextResponse("The checkpoint store has no such file.", 404)
+
+    def chunks() -> Iterator[bytes]:
+        with store.fs.open(store.blob(sha256)) as file:
+            while chunk := file.read(1 << 22):
+                yield chunk
+
+    return StreamingResponse(chunks(), media_type="application/octet-stream")
+
+
 def create_app() -> Any:
     """MLflow's own server behind the workspace's token, as an application for uvicorn."""
     from mlflow.server import constants, handlers
     from mlflow.server.fastapi_app import app
+    from starlette.routing import Route
 
     from lineal.workspace.doors import Door
+    from lineal.workspace.mlflow_models import FILES_ROUTE
 
     workspace = current_workspace()
     uri = tracking_uri(workspace)
@@ -73,4 +95,5 @@ def create_app() -> Any:
     os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = uri
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = root
     handlers.initialize_backend_stores(uri, uri, root)
+    app.router.routes.insert(0, Route(FILES_ROUTE + "/{sha256}", _stored_file))
     return Door(app, workspace)

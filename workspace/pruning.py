@@ -11,7 +11,8 @@ from lineal.db.rounds import experiment_names, get_experiment, get_round, record
 from lineal.methods.errors import InputError, Outage
 from lineal.recipes.base import RetentionSettings
 from lineal.workspace.database import database, reading
-from lineal.workspace.settings import masked
+from lineal.workspace.mirror import try_mirror
+from lineal.workspace.settings import current_workspace, masked
 from lineal.workspace.store import Store
 
 
@@ -62,7 +63,7 @@ def prune(
     with freeing_files(database()) as connection:
         names = experiment_names(connection) if experiment is None else [experiment]
         chosen = [get_experiment(connection, name) for name in names]
-        parts = [part for one in chosen for part in _free(connection, one, weights, optimizer_states)]
+        freed = {one.name: _free(connection, one, weights, optimizer_states) for one in chosen}
         blobs = {store.blob(sha256): size for sha256, size in blob_sizes(connection, freed=True).items()}
         closed = closed_runs(connection)
         (connection.rollback if dry_run else connection.commit)()
@@ -70,6 +71,11 @@ def prune(
         going = {path: size for path, size in blobs.items() if store.fs.exists(path)} | snapshots
         for path in () if dry_run else going:
             store.remove(path)
+    if current_workspace().mlflow_url and not dry_run:  # A shared MLflow has copies of the weights.
+        for name, own in freed.items():
+            if any(one.part == "weights" for one in own) and not try_mirror(name):
+                break
+    parts = [part for own in freed.values() for part in own]
     return Pruned(parts, len(snapshots), sum(going.values()), dry_run)
 
 

@@ -1,5 +1,6 @@
 """Exports what a round trained on as conversations: demonstrations in round 0, and trajectories later."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from lineal.db.rounds import Round
 from lineal.lineage.depgpo.atif import export_atif
 from lineal.lineage.depgpo.stored import Credited, depgpo_recipe, round_trajectories
 from lineal.lineage.method import Examples
+from lineal.lineage.policy.samples import conversation_text, demonstration_sample
 from lineal.methods.policy.agents import Agent
 
 _MESSAGES = [{"role": str, "content": str}]
@@ -91,6 +93,17 @@ def examples_of(connection: Connection, stored: Round) -> Examples:
     every = (one for one in round_trajectories(connection, stored) if one.group.split == "train")
     used = (one for one in every if not one.group.replaced and one.trajectory.error is None)
     return Examples(_TRAJECTORY, (_trajectory_row(one, agent) for one in used))
+
+
+def samples_of(connection: Connection, stored: Round) -> Iterator[dict[str, Any]]:
+    for row in examples_of(connection, stored).rows:
+        if not stored.number:
+            yield demonstration_sample(row)
+            continue
+        yield {name: row[name] for name in ("trajectory_id", "task", "reward", "ending")} | {
+            "conversation": conversation_text(row["messages"]),
+            "step_weights": ", ".join(f"{weight:.3g}" for weight in row["weights"]),
+        }
 
 
 def write_atif(connection: Connection, stored: Round, folder: Path) -> int:

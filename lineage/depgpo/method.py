@@ -10,7 +10,7 @@ from lineal.db.policy.evaluations import evaluation_hash
 from lineal.db.policy.tasks import demonstrations_hash
 from lineal.db.rounds import Round
 from lineal.lineage.depgpo.demonstrations import passed_attempts
-from lineal.lineage.depgpo.export import examples_of, write_atif
+from lineal.lineage.depgpo.export import examples_of, samples_of, write_atif
 from lineal.lineage.depgpo.impact import find_leaks, find_uses
 from lineal.lineage.depgpo.replay import replay_round
 from lineal.lineage.method import ExportFormat
@@ -25,6 +25,7 @@ __all__ = [
     "passed_attempts",
     "pin_exclusions",
     "replay_round",
+    "samples_of",
     "write_atif",
 ]
 

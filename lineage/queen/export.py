@@ -25,6 +25,11 @@ def examples_of(connection: Connection, stored: Round) -> Examples:
     )
 
 
+def samples_of(connection: Connection, stored: Round) -> Iterator[dict[str, Any]]:
+    shown = ("example_id", "fen", "readable", "generated_by", "source", "place")
+    return ({name: row[name] for name in shown} for row in examples_of(connection, stored).rows)
+
+
 def _one_line(words: object) -> str:
     return " ".join("".join(letter if letter.isprintable() else " " for letter in str(words)).split())
 

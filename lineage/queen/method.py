@@ -7,7 +7,7 @@ from lineal.db.queen.impact import count_evaluated
 from lineal.db.rounds import Round
 from lineal.lineage.method import ExportFormat
 from lineal.lineage.queen.exclusions import excluded_contents, pin_exclusions
-from lineal.lineage.queen.export import examples_of, pgn_games
+from lineal.lineage.queen.export import examples_of, pgn_games, samples_of
 from lineal.lineage.queen.impact import find_leaks, find_uses
 from lineal.lineage.queen.replay import REPLAYABLE, UNIT, replay_round, round_of
 from lineal.methods.hashing import content_hash
@@ -24,6 +24,7 @@ __all__ = [
     "pin_exclusions",
     "replay_round",
     "round_of",
+    "samples_of",
 ]
 
 FORMATS = {"pgn": ExportFormat("pgn_games", "games", "Queen's examples as annotated games.", ending="\n\n")}

@@ -9,6 +9,7 @@ from lineal.db.rcopd.chains import StoredChain, training_batches
 from lineal.db.rcopd.problems import taught_demonstrations
 from lineal.db.rounds import Round
 from lineal.lineage.method import Examples
+from lineal.lineage.policy.samples import demonstration_sample
 from lineal.lineage.rcopd.why import story_of
 
 _DEMONSTRATION = {"demonstration_id": int, "problem": str, "messages": [{"role": str, "content": str}]}
@@ -64,3 +65,17 @@ def examples_of(connection: Connection, stored: Round) -> Examples:
         return Examples(_DEMONSTRATION, _demonstrations(connection, stored.id))
     batches = training_batches(connection, stored.id)
     return Examples(_CHAIN, (_chain_row(connection, one) for batch in batches for one in batch if one.spans))
+
+
+def samples_of(connection: Connection, stored: Round) -> Iterator[dict[str, Any]]:
+    """Each chain with its first attempt, and the first repair."""
+    for row in examples_of(connection, stored).rows:
+        if not stored.number:
+            yield demonstration_sample(row)
+            continue
+        first = row["segments"][0]
+        yield {name: row[name] for name in ("chain_id", "statement", "answer", "ending")} | {
+            "attempt": first["valid"] + first["fault"] + first["dropped"],
+            "fault": first["fault"],
+            "repair": first["repair"],
+        }

@@ -7,7 +7,7 @@ from lineal.db.rcopd.chains import chains_hash
 from lineal.db.rcopd.problems import count_evaluated
 from lineal.db.rounds import Round
 from lineal.lineage.rcopd.contents import excluded_contents, pin_exclusions
-from lineal.lineage.rcopd.export import examples_of
+from lineal.lineage.rcopd.export import examples_of, samples_of
 from lineal.lineage.rcopd.impact import find_leaks, find_uses
 from lineal.lineage.rcopd.replay import replay_round
 from lineal.lineage.rcopd.why import stored_chain
@@ -20,6 +20,7 @@ __all__ = [
     "find_uses",
     "pin_exclusions",
     "replay_round",
+    "samples_of",
 ]
 
 UNIT = "chain"

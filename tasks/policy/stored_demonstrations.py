@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from lineal.db.experiments import present_name
 from lineal.db.rounds import branch, round_on_branch
 from lineal.environments.terminal.demonstration_files import DemonstrationRecord
 from lineal.environments.terminal.transcripts.actions import read_transcript
@@ -26,6 +27,7 @@ def read_experiment(name: str, agent: Agent) -> list[PassedRecord]:
         raise InputError(f"warm_start.experiments names {name!r}, but this workspace has no experiments.")
     records = []
     with reading() as connection:
+        name = present_name(connection, name)
         for stored in branch(connection, round_on_branch(connection, name).id):
             method = extras_of(stored.recipe, "give demonstrations", "passed_attempts")
             for key, task, document in method.passed_attempts(connection, stored):

@@ -125,6 +125,13 @@ class Checkpoint:
         with Store().checkout(files) as folder:
             return QueenModel.load(folder, precision)
 
+    def revised(self, overrides: Mapping[str, Any]) -> "Checkpoint":
+        """The same loaded weights, with other values for some recipe keys."""
+        recipe = _queen_recipe(self.recipe.model_dump(mode="json"), overrides, self.name)
+        other = Checkpoint(self.name, self.place, recipe)
+        vars(other)["model"] = self.model
+        return other
+
     def explain(
         self,
         board: chess.Board,
@@ -246,6 +253,13 @@ def find_checkpoint(reference: str | Path, overrides: Mapping[str, Any] | None =
     return stored_checkpoint(reference, overrides)
 
 
+def read_position(fen: str) -> chess.Board:
+    board = read_fen(fen)
+    if ending := game_ending(board):
+        raise InputError(f"That game is over ({ending}). Give a position with a move to find.")
+    return board
+
+
 def explain(
     fen: str,
     reference: str | Path,
@@ -262,9 +276,7 @@ def explain(
 
     Each call loads the weights. For many positions, call `explain` on the result of `find_checkpoint`.
     """
-    board = read_fen(fen)
-    if ending := game_ending(board):
-        raise InputError(f"That game is over ({ending}). Give a position with a move to find.")
+    board = read_position(fen)
     return find_checkpoint(reference, overrides).explain(board, raw=raw, legal=legal, seed=seed)
 
 

@@ -165,6 +165,7 @@ def test_a_rename_carries_over_to_mlflow_the_schedule_and_forks(name, origin, li
     assert (moved.version, moved.run_id) == (head.version, head.run_id)
     [only] = client.search_runs([client.get_experiment_by_name(new).experiment_id])
     assert only.data.tags["lineal.experiment"] == new and client.get_experiment_by_name(name) is None
+    assert only.info.run_name == f"{new} round 1: toy"
     [found] = lineal("schedule", new, "--json").json
     assert (found["cron"], found["timezone"], found["paused"]) == (NEVER, "Asia/Tokyo", True)
     with prefect_session(), get_client(sync_client=True):

@@ -63,7 +63,7 @@ def in_mlflow(workspace, statement, *values):
 
 def download(uri, folder):
     found = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder)))
-    return {path.name: path.read_text() for path in found.iterdir()}
+    return {path.name: path.read_text() for path in found.iterdir() if path.name != "MLmodel"}
 
 
 def exported(lineal, reference, folder):
@@ -111,6 +111,8 @@ def test_an_emptied_mlflow_is_filled_for_a_fork_too(toy, client, check, lineal, 
         other = mlflow_client()
         head = other.get_model_version_by_alias(fork, "head")
         assert other.get_run(head.run_id).data.tags["lineal.round_number"] == "2"
+        copies = list(tmp_path.rglob("weights/*"))
+        assert len(copies) == 4 and all(copy.samefile(Store().blob(copy.name)) for copy in copies)
     mirror(fork)
     check(fork)
     check(toy.name)
@@ -168,9 +170,18 @@ def test_what_the_release_mirrored_downloads_and_gets_its_end(
     by_id = "UPDATE model_versions SET source = %s, storage_location = %s WHERE source = %s"
     in_mlflow(workspace, by_id, source, source, head.source)
     in_mlflow(workspace, "UPDATE runs SET end_time = NULL WHERE run_uuid = %s", head.run_id)
-    assert download(f"models:/{toy.name}@head", tmp_path / "a") == exported(lineal, toy.name, tmp_path / "b")
+    client.delete_model_version_tag(toy.name, head.version, "lineal.model")
+    first = client.get_model_version_by_alias(toy.name, "toy-0")
+    for run_id, name in ((head.run_id, "round 2: toy"), (first.run_id, "The user's own")):
+        client.delete_tag(run_id, "lineal.name")
+        client.update_run(run_id, name=name)
+    with pytest.raises(MlflowException, match="lineal workspace mirror"):
+        download(f"models:/{toy.name}@head", tmp_path / "a")
     mirror(toy.name)
     check(toy.name)
+    assert download(f"models:/{toy.name}@head", tmp_path / "a") == exported(lineal, toy.name, tmp_path / "b")
+    names = [client.get_run(one.run_id).info.run_name for one in (head, first)]
+    assert names == [f"{toy.name} round 2: toy", "The user's own"]
     assert client.get_model_version_by_alias(toy.name, "head").version == head.version
     other = client.create_model_version(
         toy.name, source, tags={"lineal.content_hash": "of another workspace"}

@@ -418,7 +418,13 @@ def test_passing_trajectories_are_a_warm_start_but_for_those_of_held_out_tasks(
         "evaluation.splits": [],
         "rollouts": {"group_size": 2, "tasks_per_update": 1},
     }
-    api.run("depgpo-smoke", name="distilled", rounds=0, overrides=keys)
+    api.rename("measured", "measured-before")  # The recipe's name for it still leads there.
+    try:
+        api.run("depgpo-smoke", name="distilled", rounds=0, overrides=keys)
+        for taking in (("rename", "distilled", "measured"), ("fork", "distilled", "measured")):
+            assert "is now measured-before" in lineal(*taking, expect=2).stderr
+    finally:
+        api.rename("measured-before", "measured")
     rows = sql(
         "SELECT o.task, o.reward, d.state, d.messages FROM demonstrations d "
         "JOIN trajectory_outcomes o USING (trajectory_id) "

@@ -10,8 +10,8 @@ import pytest
 import torch
 from mlflow.artifacts import download_artifacts
 from mlflow.exceptions import MlflowException
+from mlflow.pyfunc import load_model
 
-from lineal.db.checkpoints import get_checkpoint
 from lineal.db.experiments import create_experiment, open_round
 from lineal.db.locks import Claim, writing
 from lineal.db.policy.groups import count_applied, get_update, latest_version_id, plan_updates
@@ -29,6 +29,7 @@ from lineal.tasks.policy.updates import apply_update
 from lineal.tasks.rounds import commit, load_round
 from lineal.tasks.training_runs import TrainingRun, checkout
 from lineal.workspace.database import database, reading, reopen_database
+from lineal.workspace.mirror import mirror, mlflow_client
 from lineal.workspace.pruning import prune
 from lineal.workspace.verifying import verify
 from tests.models.tiny import hashes, tiny_decoder
@@ -161,16 +162,20 @@ def test_a_lora_checkpoint_as_the_release_stored_it_trains_on_and_its_base_outli
     assert same(stored(made), stored(second))
 
 
-def test_mlflow_hands_out_a_lora_checkpoint_merged(tmp_path):
+def test_mlflow_hands_out_a_lora_checkpoint_merged(tmp_path, monkeypatch):
     with training(tmp_path, LORA) as run:
         made = run.epoch()
-    with reading() as connection:
-        source = f"lineal://checkpoints/{get_checkpoint(connection, made).content_hash}"
+    mirror(run.name)
+    for name in ("MLFLOW_TRACKING_URI", "LINEAL_EMBEDDED_MLFLOW_TRACKING_URI"):  # As `lineal env` sets them.
+        monkeypatch.setenv(name, mlflow_client().tracking_uri)
+    source = f"models:/{run.name}@head"
 
     def download(uri):
         return Path(download_artifacts(uri, dst_path=str(tmp_path / "download")))
 
     folder = download(source)
+    assert same(load_model(str(folder)).get_raw_model().decoder, stored(made))
+    (folder / "MLmodel").unlink()
     export(run.name, tmp_path / "export", format="checkpoint")
     (tmp_path / "export/lineage.json").unlink()
     assert hashes(folder) == hashes(tmp_path / "export")

@@ -3,11 +3,13 @@
 import json
 import re
 
+import mlflow
 import pytest
 from pyarrow import parquet
 from sqlalchemy import text
 
 from lineal.db.deletions import delete_rows
+from lineal.db.rcopd.chains import read_chains
 from lineal.db.rounds import branch, get_experiment
 from lineal.environments.problems.dials import diagnose_exactly, dial_problems
 from lineal.flows import rcopd as flow
@@ -15,9 +17,11 @@ from lineal.flows.run import run
 from lineal.lineage.method import Replayed
 from lineal.lineage.rcopd.replay import replay_round
 from lineal.methods.errors import InputError
+from lineal.methods.hashing import derive_seed
 from lineal.methods.rcopd.problems import last_box
 from lineal.recipes.loading import load_recipe
 from lineal.workspace.database import database
+from lineal.workspace.mirror import mlflow_client
 from tests import tiny
 from tests.prefect_runs import artifacts
 from tests.standin import Fault, StandIn
@@ -151,6 +155,27 @@ def test_an_export_has_the_taught_chains(smoke, lineal, sql, tmp_path):
         row["chain_id"] for row in chains(sql, NAME, "taught_tokens > 0")
     ]
     assert lineal("export", f"{NAME}@0", tmp_path / "shown.parquet", "--json").json["count"] == 600
+
+
+def test_its_head_in_mlflow_gives_the_held_out_replies_again(smoke, sql, tmp_path, monkeypatch):
+    tracking = mlflow_client()
+    for name in ("MLFLOW_TRACKING_URI", "LINEAL_EMBEDDED_MLFLOW_TRACKING_URI"):  # As `lineal env` sets them.
+        monkeypatch.setenv(name, tracking.tracking_uri)
+    model = mlflow.pyfunc.load_model(f"models:/{NAME}@head", dst_path=str(tmp_path))
+    with database().connect() as connection:
+        head = branch(connection, get_experiment(connection, NAME).head_id)[-1]
+        held_out = read_chains(connection, round_id=head.id, split="validation", sample=0)
+    assert len(held_out) == 16
+    for stored in held_out:
+        problem = stored.chain.opening.problem
+        segment = stored.chain.stretches[0].segment
+        seed = derive_seed(head.recipe.seed, problem.sha256, 0)
+        found = model.predict({"problem": [problem.statement]}, {"seed": seed}).iloc[0]
+        assert (found.reply, found.answer) == (segment.steps[0].text, segment.answer or "")
+    made = tracking.get_run(tracking.get_model_version_by_alias(NAME, "head").run_id).info
+    table = tracking.load_table(made.experiment_id, "samples.json", [made.run_id])
+    taught = [row["chain_id"] for row in chains(sql, NAME, "split = 'train' AND trained_into IS NOT NULL")]
+    assert len(table) == min(20, len(taught)) and set(table.chain_id) <= set(taught) and table.repair.any()
 
 
 def test_an_interrupted_epoch_ends_as_an_undisturbed_one(smoke, lineal, sql, monkeypatch):
