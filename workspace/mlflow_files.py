@@ -71,7 +71,7 @@ class CheckpointFiles(ArtifactRepository):
         wanted = f"tags.`lineal.content_hash` = '{name}'" if len(name) == 64 else f"source_path = '{source}'"
         versions = list(MlflowClient(self.tracking_uri, self.registry_uri).search_model_versions(wanted))
         # A user's copy of a version keeps the tags that it was made with, so the originals come first.
-        versions.sort(key=lambda one: (not one.source.startswith("lineal:"), one.creation_timestamp))
+        versions.sort(key=lambda one: (not str(one.source).startswith("lineal:"), one.creation_timestamp))
         described: dict[str | None, ModelDescription] = {}
         try:
             for one in reversed([one for one in versions if DESCRIPTION_TAG in one.tags]):
