@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, delete, exc, insert, select, text, update
 
-from lineal.db.mirror import checkpoint_with_hash
 from lineal.db.ownership import Ownership
 from lineal.db.retention import blob_sizes
 from lineal.db.rounds import record_event
@@ -198,8 +197,10 @@ def _note_remains(connection: Connection, experiment: Row[Any], round_ids: list[
 
 
 def lost_checkpoints(connection: Connection, listed: Sequence[str]) -> list[str]:
-    """Those of these, each ID:HASH, whose weights no checkpoint has any more."""
-    return [one for one in listed if checkpoint_with_hash(connection, one.partition(":")[2]) is None]
+    """Those of these, each ID:HASH, that no fork has taken over."""
+    ids = {one: int(one.partition(":")[0]) for one in listed}
+    kept = set(connection.scalars(select(checkpoints.c.id).where(checkpoints.c.id.in_(ids.values()))))
+    return [one for one in listed if ids[one] not in kept]
 
 
 def unheld_blobs(connection: Connection, hashes: Sequence[str]) -> list[str]:

@@ -10,9 +10,11 @@ from typing import Any
 
 from sqlalchemy import Connection, Engine, Row, func, select, text, update
 
-from lineal.db.tables import checkpoint_files, checkpoints, training_metrics
+from lineal.db.locks import Busy, try_lock
+from lineal.db.tables import checkpoints, training_metrics
 
 _MIRROR_LOCKS = 0x4C494E32
+_PATIENCE_SECONDS = 2.0
 
 NO_FOLDER = "lineal://workspace/mlflow"
 """The placeholder address of artifacts, until `move_root` replaces it with the real folder."""
@@ -32,11 +34,17 @@ _ADDRESSES = (
 
 
 @contextmanager
-def mirroring(engine: Engine, experiment_id: int) -> Iterator[Connection]:
-    """Lets one process at a time mirror an experiment, with no transaction open while it waits."""
+def mirroring(engine: Engine, experiment_id: int, *, wait: bool = True) -> Iterator[Connection]:
+    """Lets one process at a time mirror an experiment, with no transaction open while it waits.
+
+    Without `wait`, it raises `Busy` if another process still has the lock after a few seconds.
+    """
     with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         connection.detach()  # The lock ends with the session.
-        connection.execute(select(func.pg_advisory_lock(_MIRROR_LOCKS, experiment_id)))
+        if wait:
+            connection.execute(select(func.pg_advisory_lock(_MIRROR_LOCKS, experiment_id)))
+        elif not try_lock(connection, _PATIENCE_SECONDS, _MIRROR_LOCKS, experiment_id):
+            raise Busy("Another process is writing this experiment to MLflow.")
         yield connection
 
 
@@ -120,16 +128,6 @@ def checkpoint_names(connection: Connection) -> set[str]:
     """Every checkpoint label and alias in the database."""
     rows = connection.execute(select(checkpoints.c.label, checkpoints.c.alias).distinct())
     return {name for row in rows for name in row if name}
-
-
-def checkpoint_with_hash(connection: Connection, content_hash: str) -> int | None:
-    """The id of a checkpoint with these weights, preferring one that has not been pruned."""
-    files = checkpoint_files.c
-    weights = (files.checkpoint_id == checkpoints.c.id) & (files.part == "weights")
-    freed = select(files.path).where(weights, files.freed_at.is_not(None)).exists()
-    query = select(checkpoints.c.id).where(checkpoints.c.content_hash == content_hash)
-    found: int | None = connection.scalar(query.order_by(freed, checkpoints.c.id).limit(1))
-    return found
 
 
 def artifact_roots(connection: Connection) -> set[str]:

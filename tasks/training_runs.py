@@ -54,13 +54,13 @@ class TrainingRun:
         self.checkpoint_id: int | None = row.checkpoint_id
         self._points: list[tuple[int, str, int, float]] = []
         self._last_flush = time.monotonic()
-        self._meter = SystemMeter(row.started_at)
+        self.meter = SystemMeter(row.started_at)
         if self.checkpoint_id is not None:
             Store().clear_run(self.key)
 
     def log(self, step: int, figures: Mapping[str, float | None]) -> None:
         """Adds points to the run's curves. A step that is repeated after a crash keeps its first values."""
-        figures = {**self._meter.read(), **figures}
+        figures = {**self.meter.read(), **figures}
         self._points += [(self.id, name, step, value) for name, value in figures.items() if value is not None]
         if time.monotonic() - self._last_flush > LIVE_SECONDS:
             with commit(self.claim) as connection:

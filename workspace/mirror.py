@@ -10,8 +10,8 @@ import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from sqlalchemy import Connection, Row
 
 from lineal.db.bulk import storable
 from lineal.db.checkpoints import StoredFile, has_adapter
+from lineal.db.locks import Busy
 from lineal.db.metrics import read_metrics
 from lineal.db.mirror import (
     ELAPSED,
@@ -54,6 +55,10 @@ _GIVEN_NAME = "lineal.name"
 """The name that Lineal gave a run. One that has another name was renamed by a user, and keeps it."""
 
 
+class ArtifactsBehind(Outage):
+    """MLflow has the runs, versions and aliases, but not all of the samples and weights."""
+
+
 @functools.cache
 def _client(workspace: Workspace) -> MlflowClient:
     # The mirror catches up later, so a round does not wait minutes for a server that is down.
@@ -86,7 +91,8 @@ def warm_mirror() -> None:
 def mirror(experiment: str, *, rebuild: bool = False, artifacts: bool = True) -> None:
     """Brings MLflow up to date with one experiment. `rebuild` also resends what looks complete.
 
-    Without `artifacts`, samples and weights are left for a later pass, so that this one is quick.
+    Without `artifacts`, samples and weights are left for a later pass, and so is an experiment that another
+    process is mirroring. So such a pass never waits for an upload.
     """
     with reading() as connection:
         stored = get_experiment(connection, experiment)
@@ -94,21 +100,39 @@ def mirror(experiment: str, *, rebuild: bool = False, artifacts: bool = True) ->
     if stored.imported:  # It has no training run and no checkpoint.
         return
     # A fork's inherited versions name the runs of the experiments that made them.
+    faults: list[str] = []
     for name in dict.fromkeys([*(item.experiment for item in along), experiment]):
-        _mirror_one(name, rebuild=rebuild and name == experiment, artifacts=artifacts)
+        with suppress(Busy):
+            _mirror_one(name, faults, rebuild=rebuild and name == experiment, artifacts=artifacts)
+    if faults:
+        raise ArtifactsBehind(faults[0])
 
 
-def _mirror_one(name: str, *, rebuild: bool, artifacts: bool) -> None:
+def _mirror_one(name: str, faults: list[str], *, rebuild: bool, artifacts: bool) -> None:
     client = mlflow_client()  # It sets the variables that MLflow reads when it is first imported.
     with reading() as connection:
         experiment_id = get_experiment(connection, name).id
-    with mirroring(database(), experiment_id) as connection:
+    with mirroring(database(), experiment_id, wait=artifacts) as connection:
         get_experiment(connection, name)  # It may have been renamed or deleted during the wait.
         last = _mirror_runs(client, connection, experiment_id, _experiment(client, name), rebuild=rebuild)
-        _mirror_models(client, connection, name, weights=artifacts)
+        _mirror_models(client, connection, name, faults, weights=artifacts)
         for run, made_in in last if artifacts else ():
             if rebuild or SAMPLES_TAG not in run.data.tags:
-                send_samples(client, run, made_in)
+                with noting_fault(faults, run):
+                    send_samples(client, run, made_in)
+                    continue
+                break  # The next would wait for the same artifact store.
+
+
+@contextmanager
+def noting_fault(faults: list[str], run: Run) -> Iterator[None]:
+    """An artifact store is a service of its own. All else goes on if it is down, or refuses this client."""
+    try:
+        yield
+    except Exception as error:
+        faults.append(
+            f"the artifacts in {masked(run.info.artifact_uri)} are not up to date: {first_line(error)}"
+        )
 
 
 def first_line(error: Exception) -> str:
@@ -122,24 +146,32 @@ def rebuild_mirror(experiment: str | None = None) -> list[str]:
             refuse_imported(get_experiment(connection, experiment), "mirror")
         asked = [experiment] if experiment else experiment_names(connection)
         names = [name for name in asked if not get_experiment(connection, name).imported]
+    faults = []
     for name in names:
         try:
             mirror(name, rebuild=True)
+        except ArtifactsBehind as error:
+            faults.append(error)
         except Exception as error:
             raise Outage(
                 f"MLflow cannot be written: {first_line(error)}. Check MLFLOW_TRACKING_URI."
             ) from error
+    if faults:
+        raise Outage(f"MLflow has the runs and versions, but {faults[0]}")
     return names
 
 
 def try_mirror(experiment: str, *, artifacts: bool = True) -> bool:
-    """Mirrors an experiment. A failure is only a warning, since MLflow can be rebuilt from Postgres."""
+    """Mirrors an experiment. A failure is only a warning, since MLflow can be rebuilt from Postgres.
+
+    Returns whether MLflow itself could be written.
+    """
     try:
         mirror(experiment, artifacts=artifacts)
     except Exception as error:
         cause = first_line(error)
         log.warning("MLflow is behind (%s). The next run, or `lineal workspace mirror`, catches up.", cause)
-        return False
+        return isinstance(error, ArtifactsBehind)
     return True
 
 
@@ -292,7 +324,7 @@ def _send(client: MlflowClient, connection: Connection, run: Row[Any], made_in: 
     if _is_last(run, made_in):
         send_dataset(client, run_id, made_in)
         for name, figure in read_metrics(connection, [made_in.id])[made_in.id].items():
-            if figure.value not in (None, opened.data.metrics.get(_metric_name(name))):
+            if figure.value is not None and not _has_figure(client, opened, name, figure.value):
                 points.append(Metric(_metric_name(name), figure.value, since, made_in.number))
     remaining = iter(points)
     while batch := list(islice(remaining, _BATCH)):
@@ -305,6 +337,15 @@ def _send(client: MlflowClient, connection: Connection, run: Row[Any], made_in: 
         client.set_terminated(run_id, run.status, _milliseconds(run.ended_at))
 
 
+def _has_figure(client: MlflowClient, run: Run, name: str, value: float) -> bool:
+    """A curve of the same name may have hidden it behind later steps."""
+    latest = run.data.metrics.get(key := _metric_name(name))
+    if latest is None or latest == value:
+        return latest is not None
+    history = client.get_metric_history(run.info.run_id, key)
+    return any((one.timestamp, one.value) == (run.info.start_time, value) for one in history)
+
+
 def _metric_name(name: str) -> str:
     return re.sub(r"[^\w./ -]", "_", name)
 
@@ -313,7 +354,9 @@ def describe_model(name: str) -> str:
     return f"The checkpoints of the Lineal experiment {name}."
 
 
-def _mirror_models(client: MlflowClient, connection: Connection, name: str, *, weights: bool) -> None:
+def _mirror_models(
+    client: MlflowClient, connection: Connection, name: str, faults: list[str], *, weights: bool
+) -> None:
     """The weights go first, so that `head` never names a version that is still on its way."""
     experiment = get_experiment(connection, name)
     along = branch(connection, experiment.head_id)
@@ -326,11 +369,10 @@ def _mirror_models(client: MlflowClient, connection: Connection, name: str, *, w
     ]
     copies = {round_id: copies_uri(first) for tree, first in held for round_id in tree.round_ids}
     wanted = {one.id for one in stored} if copying_is_on() else set()
-    try:
-        for tree, first in held if weights else ():
+    for tree, first in held if weights else ():
+        with noting_fault(faults, first):
             update_copies(client, connection, tree.root_id, first, wanted)
-    finally:  # A server that takes no artifacts still gets its versions and aliases.
-        _mirror_versions(client, connection, name, along, stored, copies)
+    _mirror_versions(client, connection, name, along, stored, copies)
 
 
 def _mirror_versions(
@@ -355,9 +397,8 @@ def _mirror_versions(
         made_in = on_branch.get(checkpoint.round_id) or get_round(connection, checkpoint.round_id)
         same = present[checkpoint.content_hash, str(checkpoint.id)]
         description = _describe(checkpoint, made_in, copies.get(made_in.id), same)
-        for one in same:
-            if one.tags.get(DESCRIPTION_TAG) != description:
-                client.set_model_version_tag(name, one.version, DESCRIPTION_TAG, description)
+        if any(one.tags.get(DESCRIPTION_TAG) != description for one in same):
+            _redescribe(client, same, description)
         version = next((str(one.version) for one in same if one.run_id == checkpoint.mlflow_run_id), None)
         version = version or _register(client, name, checkpoint, description)
         if checkpoint.own and checkpoint.mlflow_version != version:
@@ -388,6 +429,14 @@ def _describe(checkpoint: Row[Any], made_in: Round, copies: str | None, same: Se
         serving=serving,
         copies=copies,
     ).model_dump_json()
+
+
+def _redescribe(client: MlflowClient, same: Sequence[ModelVersion], description: str) -> None:
+    """Also in other models, since a fork's version or a user's copy is read through the same source."""
+    for run_id in {one.run_id for one in same}:
+        for one in client.search_model_versions(f"run_id = '{run_id}'") if run_id else same:
+            if one.tags.get("lineal.checkpoint_id") == same[0].tags["lineal.checkpoint_id"]:
+                client.set_model_version_tag(one.name, one.version, DESCRIPTION_TAG, description)
 
 
 def model_versions(client: MlflowClient, model: str) -> list[ModelVersion]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -16,6 +17,7 @@ from lineal.workspace.mirror import (
     first_line,
     mlflow_client,
     model_versions,
+    noting_fault,
     our_runs,
 )
 from lineal.workspace.mirror_weights import remove_copies, update_copies
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
     from mlflow.entities.model_registry import ModelVersion
+
+log = logging.getLogger(__name__)
 
 _RENAMED = "lineal.renamed"
 
@@ -122,13 +126,18 @@ def _remove_versions(client: MlflowClient, name: str, checkpoints: Collection[st
 
 def _free_copies(client: MlflowClient, going: Iterable[Run]) -> None:
     """A deleted fork's weights lie with the first run of its tree, which stays."""
+    faults: list[str] = []
     for run in going:
         if run.data.tags.get("lineal.round_number") == "0":
-            remove_copies(client, run)
-    with database().connect() as connection:
+            with noting_fault(faults, run):
+                remove_copies(client, run)
+    with database().connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
         for tree in trees(connection):
             if tree.mlflow_run_id and (first := find_run(client, tree.mlflow_run_id)):
-                update_copies(client, connection, tree.root_id, first)
+                with noting_fault(faults, first):
+                    update_copies(client, connection, tree.root_id, first)
+    if faults:
+        log.warning("MLflow may still hold deleted weights, since %s", faults[0])
 
 
 def remove_from_mlflow(

@@ -18,6 +18,7 @@ from sqlalchemy import Connection
 
 from lineal.db.checkpoints import StoredFile
 from lineal.db.mirror import kept_weights
+from lineal.methods.errors import RunError
 from lineal.workspace.store import Store
 
 if TYPE_CHECKING:
@@ -81,10 +82,16 @@ def update_copies(
     }
     if (size := sum(file.bytes for file in missing.values())) >= _WORTH_A_NOTE:
         log.info("Copying %.1f GB of weights to MLflow", size / 1e9)
+    unreadable = []
     for file in missing.values():
         if file.sha256 in present:  # Its upload was cut short.
             artifacts.delete_artifacts(f"{_FOLDER}/{file.sha256}")
-        _copy(artifacts, file)
+        try:
+            _copy(artifacts, file)
+        except RunError as error:  # One file that the store has lost must not hold up the others.
+            unreadable.append(error)
+    if unreadable:
+        raise unreadable[0]
 
 
 def remove_copies(client: MlflowClient, run: Run) -> None:

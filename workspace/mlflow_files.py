@@ -69,8 +69,10 @@ class CheckpointFiles(ArtifactRepository):
 
         source = f"lineal://checkpoints/{name}"
         wanted = f"tags.`lineal.content_hash` = '{name}'" if len(name) == 64 else f"source_path = '{source}'"
-        versions = list(MlflowClient(self.tracking_uri, self.registry_uri).search_model_versions(wanted))
-        # A user's copy of a version keeps the tags that it was made with, so the originals come first.
+        search = MlflowClient(self.tracking_uri, self.registry_uri).search_model_versions
+        # A copy of a version may outlive every original with its source, if a fork has the checkpoint now.
+        versions = list(search(wanted) or search(f"tags.`lineal.checkpoint_id` = '{name}'"))
+        # A user may have changed a copy's tags, so the originals come first.
         versions.sort(key=lambda one: (not str(one.source).startswith("lineal:"), one.creation_timestamp))
         described: dict[str | None, ModelDescription] = {}
         try:

@@ -4,6 +4,7 @@ The description is a tag of each model version. With it, a client needs nothing 
 """
 
 import json
+import platform
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -81,7 +82,7 @@ def write_model_file(description: ModelDescription, path: Path) -> None:
 
     serving = description.serving
     model = Model(signature=_signature(serving) if serving else None)
-    model.add_flavor("python_function", loader_module=__name__)
+    model.add_flavor("python_function", loader_module=__name__, python_version=platform.python_version())
     own = description.model_dump(mode="json", include={"label", "method", "serving"})
     model.add_flavor("lineal", **own)
     model.save(str(path))
@@ -92,6 +93,22 @@ def _present(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _present(one) for name, one in value.items() if one is not None}
     return [_present(one) for one in value] if isinstance(value, list) else value
+
+
+def _rows(data: "pandas.DataFrame", inputs: Columns) -> list[dict[str, Any]]:
+    """MLflow makes one row of `{"name": ["a", "b"]}`, and does not check the type of a text. This does."""
+    rows: list[dict[str, Any]] = _present(json.loads(data.to_json(orient="records")))
+    texts = {name.removesuffix("?"): name[-1] != "?" for name, kind in inputs.items() if kind == "string"}
+    if len(rows) == 1 and (lists := {n: rows[0][n] for n in texts if isinstance(rows[0].get(n), list)}):
+        if len({len(values) for values in lists.values()}) > 1:
+            raise InputError(f"The lists {' and '.join(lists)} differ in length.")
+        spread = zip(*lists.values(), strict=True)
+        rows = [rows[0] | dict(zip(lists, values, strict=True)) for values in spread]
+    for number, row in enumerate(rows):
+        for name, required in texts.items():
+            if not isinstance(row.get(name, None if required else ""), str):
+                raise InputError(f"Row {number} has no text as its {name}.")
+    return rows
 
 
 class _LoadedModel:
@@ -107,16 +124,13 @@ class _LoadedModel:
         import pandas
         from mlflow.exceptions import MlflowException
 
-        rows = _present(json.loads(data.to_json(orient="records")))
         try:
-            for number, row in enumerate(rows):
-                if missing := [name for name in self._serving.inputs if name[-1] != "?" and name not in row]:
-                    raise InputError(f"Row {number} has no {missing[0]}.")
+            rows = _rows(data, self._serving.inputs)
             found = self._predictor.predict(rows, {**self._serving.params, **(params or {})})
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
         columns = [name.removesuffix("?") for name in self._serving.outputs]
-        return pandas.DataFrame(found, index=data.index, columns=columns)
+        return pandas.DataFrame(found, index=data.index if len(data) == len(rows) else None, columns=columns)
 
 
 def _load_pyfunc(path: str) -> _LoadedModel:

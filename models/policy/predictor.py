@@ -68,7 +68,7 @@ class AgentPredictor:
                 {
                     "reply": played.reply,
                     "shell": played.action.shell or "",
-                    "done": conversation.ending is not None,
+                    "done": played.action.done,
                     "cut_off": not whole,
                 }
             )

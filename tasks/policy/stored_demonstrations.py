@@ -1,5 +1,7 @@
 """Reads the passing trajectories of a stored experiment as demonstrations, in any agent's format."""
 
+import functools
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from lineal.methods.hashing import content_hash
 from lineal.methods.policy.agents import Agent
 from lineal.workspace.database import has_database, reading
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, kw_only=True)
 class PassedRecord(DemonstrationRecord):
@@ -21,13 +25,25 @@ class PassedRecord(DemonstrationRecord):
     task_sha256: str
 
 
-def read_experiment(name: str, agent: Agent) -> list[PassedRecord]:
-    """The order depends only on content, and not on when an endpoint answered. Raises if none is usable."""
+def named_experiment(name: str) -> str:
+    """The present name of the experiment that a recipe names."""
     if not has_database():
         raise InputError(f"warm_start.experiments names {name!r}, but this workspace has no experiments.")
+    with reading() as connection:
+        if (found := present_name(connection, name)) != name:
+            _say_renamed(name, found)
+    return found
+
+
+@functools.cache
+def _say_renamed(old: str, new: str) -> None:
+    log.warning("warm_start.experiments names %s, which has been renamed. The warm start uses %s.", old, new)
+
+
+def read_experiment(name: str, agent: Agent) -> list[PassedRecord]:
+    """The order depends only on content, and not on when an endpoint answered. Raises if none is usable."""
     records = []
     with reading() as connection:
-        name = present_name(connection, name)
         for stored in branch(connection, round_on_branch(connection, name).id):
             method = extras_of(stored.recipe, "give demonstrations", "passed_attempts")
             for key, task, document in method.passed_attempts(connection, stored):

@@ -84,7 +84,8 @@ def apply_update(learner: EpochLearner, number: int, method_figures: ReadFigures
     updated, weights_hash = learner.apply(row.id)
     found = asdict(updated) if updated else {}
     found = {key: value for key, value in found.items() if value is not None}
-    curves = [(learner.run.id, key, number, value) for key, value in (figures | found).items()]
+    measured = learner.run.meter.read() | figures | found
+    curves = [(learner.run.id, key, number, value) for key, value in measured.items()]
     with commit(claim) as connection:
         mark_applied(connection, row.id, found | {"weights_hash": weights_hash})
         write_curves(connection, curves)

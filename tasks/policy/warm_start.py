@@ -28,7 +28,7 @@ from lineal.models.decoders import pin_decoder
 from lineal.models.distributed import is_main_process, run_in_processes
 from lineal.models.policy.warm_start import WarmStart, warm_start
 from lineal.recipes.policy import EpochRecipe, TerminalRecipe
-from lineal.tasks.policy.stored_demonstrations import PassedRecord, read_experiment
+from lineal.tasks.policy.stored_demonstrations import PassedRecord, named_experiment, read_experiment
 from lineal.tasks.rounds import commit_shard, done_shards, load_round, recipe_of, round_task
 from lineal.tasks.training_runs import TrainingRun
 from lineal.workspace.database import reading
@@ -53,7 +53,7 @@ def demonstration_sources(recipe: TerminalRecipe) -> Iterator[DemonstrationSourc
     for given in recipe.warm_start.files:
         for path, records in read_files(given, agent):
             yield DemonstrationSource(file_hash(path), path, records)
-    for name in dict.fromkeys(recipe.warm_start.experiments):
+    for name in dict.fromkeys(map(named_experiment, recipe.warm_start.experiments)):
         passed = read_experiment(name, agent)
         yield DemonstrationSource(content_hash([record.messages for record in passed]), name, passed)
 

@@ -7,6 +7,9 @@ import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from lineal.db.mirror import mirroring
+from lineal.db.rounds import get_experiment
+from lineal.workspace.database import database, reading
 from lineal.workspace.mirror import mirror, mlflow_client
 from lineal.workspace.mlflow_server import tracking_uri
 from lineal.workspace.postgres import embedded_url
@@ -170,7 +173,8 @@ def test_what_the_release_mirrored_downloads_and_gets_its_end(
     by_id = "UPDATE model_versions SET source = %s, storage_location = %s WHERE source = %s"
     in_mlflow(workspace, by_id, source, source, head.source)
     in_mlflow(workspace, "UPDATE runs SET end_time = NULL WHERE run_uuid = %s", head.run_id)
-    client.delete_model_version_tag(toy.name, head.version, "lineal.model")
+    for one in client.search_model_versions(f"run_id = '{head.run_id}'"):
+        client.delete_model_version_tag(one.name, one.version, "lineal.model")
     first = client.get_model_version_by_alias(toy.name, "toy-0")
     for run_id, name in ((head.run_id, "round 2: toy"), (first.run_id, "The user's own")):
         client.delete_tag(run_id, "lineal.name")
@@ -210,3 +214,33 @@ def test_a_copy_keeps_artifacts_in_its_own_folder(tmp_path):
             client.log_text(client.create_run("0").info.run_id, "New.", "second.txt")
     assert [path.name for path in (original.home / "mlflow").rglob("*.*")] == ["first.txt"]
     assert len(list((home / "mlflow").rglob("*.*"))) == 3
+
+
+def test_a_pass_during_training_does_not_wait_for_another_process(toy, client, check):
+    client.delete_registered_model_alias(toy.name, "head")
+    with reading() as connection:
+        experiment_id = get_experiment(connection, toy.name).id
+    with mirroring(database(), experiment_id):
+        mirror(toy.name, artifacts=False)
+    assert "head" not in client.get_registered_model(toy.name).aliases
+    mirror(toy.name, artifacts=False)
+    check(toy.name)
+
+
+def test_a_stale_description_is_mended_in_every_model(toy, client, lineal):
+    fork = f"{toy.name}-stale"
+    lineal("fork", toy.name, fork)
+    heads = [client.get_model_version_by_alias(name, "head") for name in (toy.name, fork)]
+    for one in heads:
+        client.set_model_version_tag(one.name, one.version, "lineal.model", "{}")
+    mirror(toy.name)
+    assert client.get_model_version_by_alias(fork, "head").tags == heads[1].tags
+
+
+def test_a_promoted_version_holds_its_experiment_even_if_a_twin_has_the_weights(toy, client, lineal):
+    twin = f"{toy.name}-twin"
+    lineal("run", toy.recipe, "--name", twin, "--rounds", 0)
+    promoted = client.copy_model_version(f"models:/{twin}@head", f"promoted-{twin}")
+    original = client.get_model_version_by_alias(toy.name, "toy-0")
+    assert promoted.tags["lineal.content_hash"] == original.tags["lineal.content_hash"]
+    assert "would lose its weights" in lineal("delete", twin, "--yes", expect=2).stderr

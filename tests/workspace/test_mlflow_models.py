@@ -73,9 +73,13 @@ def test_queens_head_explains_as_lineal_does(queen, own_server, tmp_path):
         expected = [asdict(explain(fen, queen, **options)) for fen in FENS]
         found = model.predict({"fen": FENS}, params).to_dict("records")
         assert found == [{name: one[name] for name in columns} for one in expected]
-    for fen, words in (("7k/5Q2/6K1/8/8/8/8/8 b - - 0 1", "game is over"), ("nonsense", "FEN")):
+    for fen, words in (
+        ("7k/5Q2/6K1/8/8/8/8/8 b - - 0 1", "game is over"),
+        ("nonsense", "FEN"),
+        (None, "no text"),
+    ):
         with pytest.raises(MlflowException, match=words):
-            model.predict({"fen": [fen]})
+            model.predict([{"fen": FENS[0]}, {"fen": fen}])
 
 
 class Counting:
@@ -116,7 +120,7 @@ def test_an_agents_head_takes_the_steps_of_a_rollout(depgpo, own_server, sql, tm
             action.done,
         )
         steps.append({"reply": found["reply"], "output": printed.output, "status": printed.status})
-    mixed = [{"instruction": instruction}, {"instruction": instruction, "steps": steps[:1]}]
+    mixed = [{"instruction": instruction, "steps": []}, {"instruction": instruction, "steps": steps[:1]}]
     assert list(model.predict(mixed, params).reply) == [one.reply for one in rollout.exchanges[:2]]
     for row, options, words in (
         ({"instruction": "a b " * 9000}, {}, "the model takes"),
@@ -233,4 +237,17 @@ def test_a_shared_mlflow_holds_each_file_once_and_for_as_long_as_the_store(
         assert download(f"models:/{fork}-renamed@head") != first
         lineal("delete", f"{fork}-renamed", "--yes")
         assert copies() == []
-    assert "MLflow is behind" not in caplog.text
+        assert "MLflow is behind" not in caplog.text
+
+        # An artifact store that this client cannot use holds up nothing else.
+        barred = Toy(tmp_path)
+        client = mlflow_client()
+        client.create_experiment(barred.name, "unknown-store://bucket/artifacts")
+        barred.run(0)
+        assert "unknown-store://bucket" in caplog.text
+        lineal("fork", barred.name, f"{barred.name}-fork")
+        assert client.get_model_version_by_alias(f"{barred.name}-fork", "head")
+        assert "has the runs and versions" in lineal("workspace", "mirror", barred.name, expect=1).stderr
+        for name in (f"{barred.name}-fork", barred.name):
+            lineal("delete", name, "--yes")
+            assert not client.search_registered_models(f"name = '{name}'")

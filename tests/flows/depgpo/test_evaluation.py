@@ -421,6 +421,7 @@ def test_passing_trajectories_are_a_warm_start_but_for_those_of_held_out_tasks(
     api.rename("measured", "measured-before")  # The recipe's name for it still leads there.
     try:
         api.run("depgpo-smoke", name="distilled", rounds=0, overrides=keys)
+        assert "The warm start uses measured-before" in caplog.text
         for taking in (("rename", "distilled", "measured"), ("fork", "distilled", "measured")):
             assert "is now measured-before" in lineal(*taking, expect=2).stderr
     finally:

@@ -173,6 +173,7 @@ def test_its_head_in_mlflow_gives_the_held_out_replies_again(smoke, sql, tmp_pat
         found = model.predict({"problem": [problem.statement]}, {"seed": seed}).iloc[0]
         assert (found.reply, found.answer) == (segment.steps[0].text, segment.answer or "")
     made = tracking.get_run(tracking.get_model_version_by_alias(NAME, "head").run_id).info
+    assert tracking.get_metric_history(made.run_id, "system/cpu_utilization_percentage")
     table = tracking.load_table(made.experiment_id, "samples.json", [made.run_id])
     taught = [row["chain_id"] for row in chains(sql, NAME, "split = 'train' AND trained_into IS NOT NULL")]
     assert len(table) == min(20, len(taught)) and set(table.chain_id) <= set(taught) and table.repair.any()
