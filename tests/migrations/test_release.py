@@ -6,13 +6,16 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chess
+import mlflow
 import psycopg
 import pytest
 
+from lineal.workspace.mirror import mlflow_client
 from lineal.workspace.postgres import embedded_url
 from tests import tiny
 from tests.toy import ROOT
-from tests.workspaces import another_workspace
+from tests.workspaces import another_workspace, switched
 
 RELEASE = "27adc01"
 METHODS = {"queen": tiny.QUEEN, "depgpo": {}}
@@ -84,6 +87,24 @@ def test_an_id_that_names_two_things_is_refused(released, today):
     said = today("compare", f"queen@id:{head['id']}", "queen", expect=2)
     assert f"queen@round:{head['id']} or queen@checkpoint:{head['id']}" in said
     assert today("compare", f"queen@round:{head['id']}", "queen")["a"]["round_id"] == head["id"]
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "column"),
+    [("queen", {"fen": chess.STARTING_FEN}, "move"), ("depgpo", {"instruction": "List the files."}, "reply")],
+)
+def test_its_versions_predict_once_they_are_mirrored(released, today, name, row, column, tmp_path):
+    client = mlflow_client()
+    old = client.get_model_version_by_alias(name, "head")
+    today("workspace", "mirror", name)
+    assert client.get_model_version_by_alias(name, "head").version == old.version
+    uri = client.tracking_uri
+    with switched(MLFLOW_TRACKING_URI=uri, LINEAL_EMBEDDED_MLFLOW_TRACKING_URI=uri):
+        model = mlflow.pyfunc.load_model(f"models:/{name}@head", dst_path=str(tmp_path))
+    assert model.predict([row])[column][0]
+    run = client.get_run(old.run_id)
+    assert run.info.run_name.startswith(f"{name} round 1: ") and run.inputs.dataset_inputs
+    assert int(run.data.tags["lineal.samples"]) > 0
 
 
 @pytest.fixture(scope="module")
