@@ -112,8 +112,9 @@ def _rows(data: "pandas.DataFrame", inputs: Columns) -> list[dict[str, Any]]:
 
 
 class _LoadedModel:
-    def __init__(self, predictor: Predictor, serving: Serving) -> None:
+    def __init__(self, predictor: Predictor, serving: Serving, columns: list[str]) -> None:
         self._predictor = predictor
+        self._columns = columns
         self._serving = serving
 
     def get_raw_model(self) -> Predictor:
@@ -129,8 +130,8 @@ class _LoadedModel:
             found = self._predictor.predict(rows, {**self._serving.params, **(params or {})})
         except InputError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        columns = [name.removesuffix("?") for name in self._serving.outputs]
-        return pandas.DataFrame(found, index=data.index if len(data) == len(rows) else None, columns=columns)
+        index = data.index if len(data) == len(rows) else None
+        return pandas.DataFrame(found, index=index, columns=self._columns)
 
 
 def _load_pyfunc(path: str) -> _LoadedModel:
@@ -138,13 +139,15 @@ def _load_pyfunc(path: str) -> _LoadedModel:
     from mlflow.exceptions import MlflowException
     from mlflow.models import Model
 
-    own = Model.load(str(Path(path, MODEL_FILE))).flavors["lineal"]
+    model = Model.load(str(Path(path, MODEL_FILE)))
+    own = model.flavors["lineal"]
     try:
         if own["serving"] is None or (named := recipe_class(own["method"]).PREDICTOR) is None:
             raise InputError(
                 f"{own['label']} makes no predictions. `mlflow.artifacts.download_artifacts` gives its files."
             )
         serving = Serving.model_validate(own["serving"])
-        return _LoadedModel(load_component(named, "predictor", {})(Path(path), serving.settings), serving)
+        predictor = load_component(named, "predictor", {})(Path(path), serving.settings)
+        return _LoadedModel(predictor, serving, model.get_output_schema().input_names())
     except InputError as error:
         raise MlflowException.invalid_parameter_value(str(error)) from None

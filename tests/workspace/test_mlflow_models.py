@@ -62,6 +62,7 @@ def test_queens_head_explains_as_lineal_does(queen, own_server, tmp_path):
     assert model.metadata.get_input_schema().input_names() == ["fen"]
     assert {path.suffix for path in (tmp_path / "model").rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
     columns = model.metadata.get_output_schema().input_names()
+    assert list(model.predict([{"fen": FENS[0]}])) == columns
     hot = {"held_out.temperature": 1, "sampling.max_tokens": 30}
     for params, options in (
         ({}, {}),
