@@ -437,7 +437,7 @@ def test_passing_trajectories_are_a_warm_start_but_for_those_of_held_out_tasks(
     ]
     replies = [one["content"] for one in rows[0]["messages"] if one["role"] == "assistant"]
     assert replies == [f"<think>First a note.</think>\n{NOISE}", f"{SOLVE}\ndone"]
-    assert [one.experiment for one in api.impact(sources=["measured"]).checkpoints] == ["distilled"]
+    assert [one.experiment for one in api.impact(sources=["measured-before"]).checkpoints] == ["distilled"]
     assert api.check_leaks("distilled").leaks == 0
 
     later = ("--set", f'tasks.validation=["{tasks / "always"}"]', "--set", "agent.max_steps=1")
