@@ -78,6 +78,7 @@ class Position(chess.Board):
     promoted = chess.BB_EMPTY
     _fen: str | None = None
     _san: str | None = None
+    _check: bool | None = None
     _rights: chess.Bitboard
     """The castling rights that can be used, which a FEN's need not be."""
     _next: dict[str, "Position | None"]
@@ -176,6 +177,12 @@ class Position(chess.Board):
         """Like `push`, this does not ask whether the move is legal, and takes the null move "0000"."""
         return self.play(move) or self._pushed(move)
 
+    def known_check(self) -> bool:
+        """The same as `is_check`."""
+        if self._check is None:
+            self._check = self.is_check()
+        return self._check
+
     def known_san(self, move: str) -> str:
         """The same as `san`."""
         if (child := self.play(move)) is None:
@@ -188,8 +195,8 @@ class Position(chess.Board):
         """The last move in SAN, unless it castles or promotes, or another piece may have made it."""
         colour, kind, taken = self.mover
         assert kind is not None
-        target = self.peek().to_square
-        if len(move) > 4 or (kind == chess.KING and abs(target - self.peek().from_square) == 2):
+        target = _move(move).to_square
+        if len(move) > 4 or (kind == chess.KING and abs(target - _move(move).from_square) == 2):
             return None
         if kind == chess.PAWN:
             san = f"{move[0]}x{move[2:]}" if taken else move[2:]
@@ -197,7 +204,7 @@ class Position(chess.Board):
             return None
         else:
             san = f"{' PNBRQK'[kind]}{'x' if taken else ''}{move[2:]}"
-        return san + ("#" if self.is_checkmate() else "+") if self.is_check() else san
+        return san + ("#" if self.is_checkmate() else "+") if self.known_check() else san
 
     def _pushed(self, uci: str) -> "Position":
         move = _move(uci)

@@ -3,7 +3,7 @@
 import chess
 
 from lineal.methods.errors import InputError
-from lineal.methods.queen.boards import as_position, parse_fen
+from lineal.methods.queen.boards import Position, as_position, parse_fen
 from lineal.methods.queen.scores import Score
 
 _MIRRORED_FILES = str.maketrans("abcdefgh", "hgfedcba")
@@ -51,7 +51,7 @@ def _has_legal_move(board: chess.Board) -> bool:
         lines = chess.BB_DIAG_ATTACKS[square][0] | chess.BB_RANK_ATTACKS[square][0]
         free = board.pawns & own & ~lines
         steps = (free << 8 if board.turn else free >> 8) & chess.BB_ALL & ~board.occupied
-        if steps and not board.attackers_mask(not board.turn, square):
+        if steps and not (board.known_check() if isinstance(board, Position) else board.is_check()):
             return True
     return any(board.generate_legal_moves())
 

@@ -5,6 +5,7 @@ filter should not drop true prose, so an ambiguous claim holds if any of its rea
 with no clear reading is skipped. So this reader can refute a sentence, but it cannot confirm one.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -57,6 +58,12 @@ def claim_on(kind: str, sentence: str, board: chess.Board, holds: bool, said: st
     return Claim(kind, sentence, moves, holds, f"{'True' if holds else 'False'}: {said}")
 
 
+@functools.lru_cache(maxsize=4096)
+def _phrases_in(skeleton: str) -> list[tuple[re.Match[str], Phrase]]:
+    found = [(match, phrase) for phrase in PHRASES for match in phrase.pattern.finditer(skeleton)]
+    return sorted(found, key=lambda pair: pair[0].start())
+
+
 class LooseReader:
     """Reads a passage's sentences in order, since later ones may refer to the moves of earlier ones."""
 
@@ -81,8 +88,7 @@ class LooseReader:
         for reference in _REFERENCE.finditer(self.skeleton):
             if reference[1] == "P":
                 yield from self._piece_claims(self.mentions[int(reference[2])], reference.start())
-        found = [(match, phrase) for phrase in PHRASES for match in phrase.pattern.finditer(self.skeleton)]
-        for match, phrase in sorted(found, key=lambda pair: pair[0].start()):
+        for match, phrase in _phrases_in(self.skeleton):
             if not self._in_phrase(match.start()):
                 yield from self._phrase_claims(match, phrase)
         self._remember(whole)
@@ -131,7 +137,7 @@ class LooseReader:
         if not boards or (piece.article in ("a", "an", "no") and not asserted):
             return
         if piece.squares:
-            fits = [board for board in boards if all(one.on(board) for one in piece.each()) != absent]
+            fits = [board for board in boards if all(one.mask(board) for one in piece.each()) != absent]
             yield claim_on("piece", self.sentence, (fits or boards)[0], bool(fits), f"there is {piece.shown}")
         for adjective in [] if absent else piece.adjectives:
             if adjective in ADJECTIVES:
@@ -217,12 +223,12 @@ def _verdict(
         return test(Scene(board, board.peek().to_square, subject, objects, words))
     if subject.article in ("a", "an", "no") and not subject.squares:
         return None
-    if subject.sort == "Q" and not subject.on(board) & board.occupied:
+    if subject.sort == "Q" and not subject.mask(board) & board.occupied:
         return None
     verdicts = []
     for one in subject.each():
         verdict: bool | None = False
-        for square in one.on(board):
+        for square in chess.scan_forward(one.mask(board)):
             if (verdict := test(Scene(board, square, subject, objects, words))) is not False:
                 break
         verdicts.append(verdict)

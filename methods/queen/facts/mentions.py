@@ -1,5 +1,6 @@
 """Finds the moves, pieces, squares and sides that a sentence mentions, and replaces each by a short code."""
 
+import functools
 import re
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,8 @@ from lineal.methods.queen.tokens import (
 )
 
 PIECE_KINDS = {chess.piece_name(kind): kind for kind in chess.PIECE_TYPES}
+EMPTY_BOARD = chess.Board.empty()
+"""For showing words that hold no move."""
 KIND_WORDS = "|".join(PIECE_KINDS)
 COMPOUND = (
     r"(?![- ](?:pair|shield|cover|structure|chain|safety|side|end\w+|majority|break|storm|move|trade|exchange"
@@ -101,23 +104,36 @@ def find_mentions(sentence: str, trail: Trail, pov: chess.Color, known: list[Men
 def _mention(match: re.Match[str], trail: Trail, pov: chess.Color) -> Mention | None:
     if match["line"]:
         return _line(MOVE.findall(match["line"]), trail, pov)
-    shown = readable(match[0][0].lower() + match[0][1:], chess.Board.empty(), pov)
-    squares = tuple(read_square(token, pov) for token in re.findall(SQUARE_PATTERN, match[0]))
-    side = match["side"] or match["owner"]
+    return _named(pov, *match.group(0, "side", "owner", "kind", "article", "adjectives"))
+
+
+@functools.lru_cache(maxsize=4096)
+def _named(
+    pov: chess.Color,
+    words: str,
+    side: str | None,
+    owner: str | None,
+    name: str | None,
+    article: str | None,
+    adjectives: str | None,
+) -> Mention | None:
+    """The piece, square or side that these groups of `_MENTION` name."""
+    shown = readable(words[0].lower() + words[1:], EMPTY_BOARD, pov)
+    squares = tuple(read_square(token, pov) for token in re.findall(SQUARE_PATTERN, words))
+    side = side or owner
     colour = read_piece(side.split()[1], pov).color if side else None
-    if not match["kind"]:
+    if not name:
         return Mention("S", shown, colour) if side else Mention("Q", shown, squares=squares)
-    article = "the" if side else (match["article"] or "").lower()
-    if match["kind"].startswith("<"):
-        piece = read_piece(match["kind"], pov)
+    article = "the" if side else (article or "").lower()
+    if name.startswith("<"):
+        piece = read_piece(name, pov)
         colour = piece.color
         kind = piece.piece_type
-    elif squares or (article not in ("a", "an", "no") and match["adjectives"] is not None):
-        kind = PIECE_KINDS[match["kind"].lower()]
+    elif squares or (article not in ("a", "an", "no") and adjectives is not None):
+        kind = PIECE_KINDS[name.lower()]
     else:
         return None  # "A passed pawn" is a term, not a piece on the board.
-    adjectives = tuple((match["adjectives"] or "").lower().split())
-    return Mention("P", shown, colour, kind, squares, article, adjectives)
+    return Mention("P", shown, colour, kind, squares, article, tuple((adjectives or "").lower().split()))
 
 
 def _line(written: list[str], trail: Trail, pov: chess.Color) -> Mention:

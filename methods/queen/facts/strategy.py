@@ -8,11 +8,12 @@ from lineal.methods.queen.facts.tactics import WORTH, Scene
 
 NUMBERS = {"a": 1, "one": 1, "two": 2, "three": 3, "four": 4, "five": 5}
 NUMBER = rf"(?:[0-9]{{1,3}}|{'|'.join(NUMBERS)})"
+_WHOLE_NUMBER = re.compile(rf"\b{NUMBER}\b")
 _NEAR_FILES = [sum(chess.BB_FILES[max(0, file - 1) : file + 2]) for file in range(8)]
 
 
 def _number(words: str) -> int | None:
-    found = re.search(rf"\b{NUMBER}\b", words)
+    found = _WHOLE_NUMBER.search(words)
     return NUMBERS.get(found[0]) or int(found[0]) if found else None
 
 
@@ -124,7 +125,9 @@ def _scope(board: chess.Board, square: chess.Square) -> int:
 
 def more_mobile(scene: Scene) -> bool:
     def mobility(colour: chess.Color) -> int:
-        return sum(_scope(scene.board, square) for square in _minor_and_major_pieces(scene, colour))
+        free = ~scene.board.occupied_co[colour]
+        reaches = map(scene.board.attacks_mask, _minor_and_major_pieces(scene, colour))
+        return sum([(reach & free).bit_count() for reach in reaches])
 
     return mobility(scene.colour) > mobility(not scene.colour)
 

@@ -14,7 +14,7 @@ import chess
 
 from lineal.methods.queen.boards import Position
 from lineal.methods.queen.facts.loose import MAX_SENTENCE, Claim, claim_on
-from lineal.methods.queen.facts.mentions import Mention
+from lineal.methods.queen.facts.mentions import EMPTY_BOARD, Mention
 from lineal.methods.queen.facts.phrases import ADJECTIVES
 from lineal.methods.queen.facts.tactics import Scene
 from lineal.methods.queen.facts.wordings import OF_A_MOVE, OF_THE_POSITION, Wording
@@ -43,7 +43,6 @@ _ABOUT_A_MOVE = re.compile(
 )
 _NEXT_CLAUSE = re.compile(r",? and (?!the |<)")
 _SUBJECT = re.compile("^@. (?:is |are )?")
-_EMPTY_BOARD = chess.Board.empty()
 
 
 class _NotRead(Exception):
@@ -147,13 +146,13 @@ def _clause(words: str, pov: chess.Color, of_move: bool) -> _Clause | None:
     for wording in OF_A_MOVE if of_move else OF_THE_POSITION:
         if wording.pattern.fullmatch(skeleton):
             names = [_mention(name[0], name.lastgroup, pov) for name in found]
-            return _Clause(wording, names, skeleton, readable(words, _EMPTY_BOARD, pov))
+            return _Clause(wording, names, skeleton, readable(words, EMPTY_BOARD, pov))
     return None
 
 
 @functools.lru_cache(maxsize=4096)
 def _mention(name: str, slot: str | None, pov: chess.Color) -> Mention:
-    shown = readable(name, _EMPTY_BOARD, pov)
+    shown = readable(name, EMPTY_BOARD, pov)
     squares = tuple(read_square(token, pov) for token in re.findall(SQUARE_PATTERN, name))
     if slot == "Q":
         return Mention("Q", shown, squares=squares)

@@ -177,6 +177,11 @@ def test_the_fact_checks_counts_are_those_made_square_by_square(many):
             ours = {target for at in own for target in board.attacks(at) if (target >= 32) == colour}
             theirs = {t for at in pieces if at not in own for t in board.attacks(at) if (t >= 32) != colour}
             assert strategy.more_space(scene) == (len(ours) > len(theirs))
+            officers = [
+                at for at, piece in pieces.items() if piece.piece_type not in (chess.PAWN, chess.KING)
+            ]
+            lead = sum(strategy._scope(board, at) * (1 if at in own else -1) for at in officers)
+            assert strategy.more_mobile(scene) == (lead > 0)
             file, rank = strategy._file_rank(square, colour)
             pawns = [strategy._file_rank(at, colour) for at in board.pieces(chess.PAWN, not colour)]
             near = [(abs(aside - file), ahead - rank) for aside, ahead in pawns if abs(aside - file) <= 1]
