@@ -215,12 +215,6 @@ def pinned_components(connection: Connection, round_id: int) -> list[tuple[str, 
     return [(role, identity, name) for role, identity, name in connection.execute(query)]
 
 
-def measured_on(connection: Connection, round_id: int) -> list[str]:
-    """Describes the held-out sets that a round was measured on: its validation and test components."""
-    pinned = sorted(pinned_components(connection, round_id), key=lambda item: item[0], reverse=True)
-    return [f"{role}: {name}" for role, _, name in pinned if role.startswith(("validation ", "test "))]
-
-
 def _name_each(names: Mapping[str, str], but: Mapping[str, str]) -> str:
     return ", ".join(f"{names[key]} [{key[:12]}]" for key in sorted(names.keys() - but.keys())) or "nothing"
 

@@ -4,17 +4,18 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
 from sqlalchemy import Connection, Row, insert, select, text, update
 
 from lineal.db.bulk import storable
 from lineal.db.locks import actor
-from lineal.db.tables import events, experiments, rounds
+from lineal.db.tables import components, events, experiments, rounds
 from lineal.methods.errors import InputError, RunError
-from lineal.recipes.base import Recipe
-from lineal.recipes.loading import revise_recipe
+
+if TYPE_CHECKING:
+    from lineal.recipes.base import Recipe
 
 UNFINISHED = ("running", "stopped")
 EVALUATOR = "lineal eval"
@@ -56,7 +57,9 @@ class Round:
         return self.recorded_by == EVALUATOR
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> "Recipe":
+        from lineal.recipes.loading import revise_recipe  # `why` and `status` start sooner without pydantic.
+
         return revise_recipe(self.stored_recipe)
 
 
@@ -183,6 +186,13 @@ def round_notes(connection: Connection, round_id: int) -> list[str]:
     """The notes to show beside a round's metrics, such as that it made no update."""
     query = select(events.c.detail).where(events.c.round_id == round_id, events.c.kind == "no_update")
     return list(dict.fromkeys(connection.scalars(query.order_by(events.c.id))))
+
+
+def measured_on(connection: Connection, round_id: int) -> list[str]:
+    """Describes the held-out sets that a round was measured on: its validation and test components."""
+    query = select(components.c.role, components.c.name).where(components.c.round_id == round_id)
+    pinned = sorted(connection.execute(query), key=lambda row: row.role, reverse=True)
+    return [f"{role}: {name}" for role, name in pinned if role.startswith(("validation ", "test "))]
 
 
 def move_head(

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from sqlalchemy import Connection
 
 from lineal.db.checkpoints import resolve_checkpoint
-from lineal.db.experiments import measured_on, pinned_components
+from lineal.db.experiments import pinned_components
 from lineal.db.metrics import read_measurements, read_metrics
-from lineal.db.rounds import EVALUATOR, Round, branch, get_experiment, get_round, round_on_branch
+from lineal.db.rounds import EVALUATOR, Round, branch, get_experiment, get_round, measured_on, round_on_branch
 from lineal.methods.errors import InputError
 from lineal.methods.statistics import Estimate, mean_estimate, paired_difference
 from lineal.recipes.base import Recipe

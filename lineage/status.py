@@ -10,7 +10,6 @@ from sqlalchemy import Connection, Row
 
 from lineal.db.activity import read_stage
 from lineal.db.checkpoints import checkpoint_aliases
-from lineal.db.experiments import measured_on
 from lineal.db.locks import is_held
 from lineal.db.metrics import read_metrics
 from lineal.db.rounds import (
@@ -20,12 +19,13 @@ from lineal.db.rounds import (
     branch,
     experiment_names,
     get_experiment,
+    measured_on,
     round_notes,
     rounds_of,
 )
 from lineal.db.ticks import schedule_state
+from lineal.methods.registry import built_in_methods
 from lineal.methods.statistics import Estimate
-from lineal.recipes.loading import revise_recipe
 from lineal.workspace.database import has_database, reading
 
 
@@ -208,4 +208,9 @@ def all_experiments(*, tags: str | Iterable[str] = ()) -> list[ExperimentStatus]
 def shown_metrics(name: str) -> dict[str, str]:
     """The metrics that sum up a round of this experiment, each with its format."""
     with reading() as connection:
-        return revise_recipe(get_experiment(connection, name).recipe).SHOWN
+        experiment = get_experiment(connection, name)
+    if built_in := built_in_methods().get(experiment.method):
+        return built_in.shown
+    from lineal.recipes.loading import revise_recipe  # Recipes take longer to import than all else here.
+
+    return revise_recipe(experiment.recipe).SHOWN

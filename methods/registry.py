@@ -22,6 +22,8 @@ class BuiltIn(NamedTuple):
     checks: dict[str, str]
     """What `lineal doctor` checks, by name: the `module:object` of a function that describes what it found,
     or raises `InputError`."""
+    shown: dict[str, str]
+    """The recipe class's `SHOWN`. It is declared here so that `lineal status` need not import that class."""
 
 
 @functools.cache

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import field_validator
 
+from lineal.methods.depgpo import METHOD
 from lineal.methods.depgpo.advantages import ADVANTAGE_RULES, AlgorithmSettings
 from lineal.methods.depgpo.settings import RULES_VERSION, CreditSettings
 from lineal.methods.policy.advantages import SHARED_RULES
@@ -25,15 +26,7 @@ class DepGPORecipe(TerminalRecipe):
     EARLIER_DEFAULTS: ClassVar[dict[str, Any]] = {"credit.rules": "paper", "tasks.validation_share": 0}
     LATER: ClassVar[tuple[str, ...]] = ("rollouts", "algorithm", "credit", "update")
     ADVANTAGE_RULES: ClassVar[dict[str, AdvantageRule]] = ADVANTAGE_RULES
-    SHOWN: ClassVar[dict[str, str]] = {
-        "pass_at_1": ".1%",
-        "test_pass_at_1": ".1%",
-        "reward": ".3f",
-        "recorded_reward": ".3f",
-        "differing_share": ".0%",
-        "flat_share": ".0%",
-        "redistributed_share": ".0%",
-    }
+    SHOWN: ClassVar[dict[str, str]] = METHOD.shown
 
     algorithm: AlgorithmSettings = AlgorithmSettings()
     credit: CreditSettings = CreditSettings()

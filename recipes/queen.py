@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from lineal.methods.needs import Rule
+from lineal.methods.queen import METHOD
 from lineal.methods.queen.curriculum import KINDS, MAX_PLIES, kind_weights
 from lineal.methods.queen.decisions import Decision
 from lineal.methods.queen.filters import RULES_VERSION, Context
@@ -212,12 +213,7 @@ class QueenRecipe(Recipe):
         "seeding": "seeding.train.rate",
         "round": "train.rate",
     }
-    SHOWN: ClassVar[dict[str, str]] = {
-        "examples": ",.0f",
-        "legal": ".1%",
-        "no_mistake": ".1%",
-        "line_no_mistake": ".1%",
-    }
+    SHOWN: ClassVar[dict[str, str]] = METHOD.shown
     FIXED: ClassVar[tuple[str, ...]] = (
         *("start", "decoder", "encoder", "bridge", "expert", "curriculum", "seeding"),
         *("teacher.kind", "teacher.chat", "teacher.hints", "teacher.moves"),

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from lineal.methods.policy.groups import Split
+from lineal.methods.rcopd import METHOD
 from lineal.methods.rcopd.settings import RULES_VERSION, DistillationSettings, PromptSettings
 from lineal.methods.settings import Settings
 from lineal.recipes.chat import ChatSettings
@@ -150,12 +151,7 @@ class RCOPDRecipe(EpochRecipe):
     PREDICTOR: ClassVar[str | None] = "lineal.models.rcopd.predictor:StudentPredictor"
     RULES_VERSION: ClassVar[int] = RULES_VERSION
     HEADLINE: ClassVar[str] = "accuracy"
-    SHOWN: ClassVar[dict[str, str]] = {
-        "accuracy": ".1%",
-        "test_accuracy": ".1%",
-        "correct_share": ".0%",
-        "fallback_share": ".0%",
-    }
+    SHOWN: ClassVar[dict[str, str]] = METHOD.shown
     FIXED: ClassVar[tuple[str, ...]] = (*EpochRecipe.FIXED, "generator.demonstrations", "generator.mistakes")
     LATER: ClassVar[tuple[str, ...]] = (
         *("diagnoser", "prompts.diagnoser", "algorithm", "update"),

@@ -6,8 +6,6 @@ import logging
 import socket
 import subprocess
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -35,6 +33,9 @@ def exclusively(workspace: Workspace, name: str) -> Iterator[None]:
 
 def _answers(url: str) -> bool:
     """Whether a local server answers a GET, even if only to ask for the token. Proxies are bypassed."""
+    import urllib.error  # A command that needs only the database starts sooner without these.
+    import urllib.request
+
     try:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10):
             return True

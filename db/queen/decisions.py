@@ -2,14 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, Table
 
 from lineal.db.bulk import copy_rows, reserve_ids, storable
 from lineal.db.queen.tables import children, claims, examples, merges, roots
 from lineal.methods.queen.decisions import Child, Decision
-from lineal.methods.queen.facts import Claim
+
+if TYPE_CHECKING:
+    from lineal.methods.queen.facts import Claim
 
 Values = dict[str, Any]
 
@@ -61,7 +63,7 @@ def merge_values(decision: Decision) -> Values:
     }
 
 
-def claim_values(claim: Claim) -> Values:
+def claim_values(claim: "Claim") -> Values:
     return {
         "kind": claim.kind,
         "sentence": storable(claim.sentence),

@@ -31,4 +31,13 @@ METHOD = BuiltIn(
         "users": "lineal.environments.terminal.sandbox.doctor:check_users",
         "network": "lineal.environments.terminal.sandbox.doctor:check_network",
     },
+    shown={
+        "pass_at_1": ".1%",
+        "test_pass_at_1": ".1%",
+        "reward": ".3f",
+        "recorded_reward": ".3f",
+        "differing_share": ".0%",
+        "flat_share": ".0%",
+        "redistributed_share": ".0%",
+    },
 )

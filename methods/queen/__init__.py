@@ -15,4 +15,10 @@ METHOD = BuiltIn(
         "Check inputs": {"positions": ("cli.queen.positions", "Show what the reader makes of a chess file.")},
     },
     checks={"stockfish": "lineal.environments.chess.stockfish:check_stockfish"},
+    shown={
+        "examples": ",.0f",
+        "legal": ".1%",
+        "no_mistake": ".1%",
+        "line_no_mistake": ".1%",
+    },
 )

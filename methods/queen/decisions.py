@@ -5,10 +5,12 @@ candidate moves. Losses are in win rate, from 0 to 1.
 """
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from lineal.methods.queen.facts import Claim
 from lineal.methods.queen.scores import Score
+
+if TYPE_CHECKING:  # The fact check is slow to import, and `why` has no use for it.
+    from lineal.methods.queen.facts import Claim
 
 OUTCOMES = {
     "kept": "It became a training example.",
@@ -84,7 +86,7 @@ class Decision:
     children: list[Child] = field(default_factory=list)
     recurse_into: int | None = None
     merge: Merge | None = None
-    claims: list[Claim] = field(default_factory=list)
+    claims: list["Claim"] = field(default_factory=list)
     call_id: int | None = None
     """The stored chat call, where a chat model was the teacher."""
     expert_moves: tuple[str, ...] = ()

@@ -11,4 +11,10 @@ METHOD = BuiltIn(
         }
     },
     checks={},
+    shown={
+        "accuracy": ".1%",
+        "test_accuracy": ".1%",
+        "correct_share": ".0%",
+        "fallback_share": ".0%",
+    },
 )
