@@ -63,6 +63,7 @@ def _show(report: "Replay") -> None:
 @click.option("--merge", type=int, metavar="ID", help="Only this merge, with its root and children.")
 @click.option("--trajectory", type=int, metavar="ID", help="Only this trajectory.")
 @click.option("--unit", type=int, metavar="ID", help="Only this row, of the kind that the method replays.")
+@click.option("--workers", type=int, metavar="N", help="The most processes. By default, one for each core.")
 @set_option
 @json_option
 def replay_command(experiment: str, settings: tuple[str, ...], as_json: bool, **choice: int | None) -> None:
@@ -72,8 +73,11 @@ def replay_command(experiment: str, settings: tuple[str, ...], as_json: bool, **
     have changed. Nothing is written.
     """
     from lineal.lineage.replay import replay
+    from lineal.lineage.replay_workers import usable_cores
     from lineal.recipes.keys import parse_settings
 
+    if choice["workers"] is None:  # A command has changed no rule in memory, so it can share any.
+        choice["workers"] = usable_cores()
     report = replay(experiment, overrides=parse_settings(settings), **choice)
     (print_json if as_json else _show)(report)
     if report.mismatches and not settings:

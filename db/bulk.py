@@ -18,6 +18,11 @@ def storable(value: str) -> str:
     return _UNSTORABLE.sub("\ufffd", value)
 
 
+def integers(values: Iterable[int]) -> str:
+    """An array as text, for a query to cast. The driver takes ten times as long over a list."""
+    return "{" + ",".join(map(str, values)) + "}"
+
+
 def driver(connection: Connection) -> psycopg.Connection[Any]:
     return cast(psycopg.Connection[Any], connection.connection.driver_connection)
 

@@ -1,8 +1,9 @@
-"""What Lineal does with a new session: lifts its timeouts, and reads the schema's revision."""
+"""What Lineal does with a session: lifts its timeouts, reads the schema's revision, and shares its view."""
 
 from typing import Any
 
 import psycopg
+from psycopg import sql
 from sqlalchemy import Connection, text
 
 from lineal.methods.errors import InputError
@@ -48,3 +49,25 @@ def revision_of(connection: Connection) -> str | None:
 def turn_off_jit(connection: Connection) -> None:
     """For a transaction that repeats its queries many times: Postgres would compile each one anew."""
     connection.execute(text("SET LOCAL jit = off"))
+
+
+def export_snapshot(connection: Connection) -> str:
+    """Names this transaction's view of the database. Others can share it until the transaction ends."""
+    return str(connection.scalar(text("SELECT pg_export_snapshot()")))
+
+
+def use_snapshot(connection: Connection, name: str) -> None:
+    """It must come first in a transaction with repeatable reads, which then waits only briefly for a lock.
+
+    Whoever wants a whole table waits for the snapshot's owner, and keeps this transaction out meanwhile. If
+    the owner is waiting for this transaction, that is a deadlock which Postgres cannot see.
+    """
+    connection.exec_driver_sql(sql.SQL("SET TRANSACTION SNAPSHOT {}").format(name).as_string())
+    connection.exec_driver_sql("SET LOCAL lock_timeout = '10s'")
+
+
+def free_connections(connection: Connection) -> int:
+    query = """SELECT current_setting('max_connections')::int
+                      - current_setting('superuser_reserved_connections')::int - sum(numbackends)
+               FROM pg_stat_database"""
+    return int(connection.execute(text(query)).scalar_one())

@@ -41,6 +41,8 @@ class Replayed:
     def compare(self, table: str, row_id: int, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
         """Counts one row, and lists the columns that differ. Floats may differ in their last digits."""
         self.checked += 1
+        if recomputed.items() <= stored.items():
+            return
         found = [
             Difference(table, row_id, column, stored.get(column), value)
             for column, value in recomputed.items()
@@ -63,16 +65,45 @@ class Replayed:
         if stored is None or recomputed is None:
             stored = {"exists": stored is not None}
             recomputed = {"exists": recomputed is not None}
-        if part:
+        if part and not recomputed.items() <= stored.items():
             stored = {f"{name} ({part})": value for name, value in stored.items()}
             recomputed = {f"{name} ({part})": value for name, value in recomputed.items()}
         self.compare(table, row_id, stored, recomputed)
+
+    def add(self, later: "Replayed") -> None:
+        """Takes in the report on the next part of the same round."""
+        self.checked += later.checked
+        self.differing += later.differing
+        self.needs_evidence += later.needs_evidence
+        self.differences += later.differences[: LISTED - len(self.differences)]
+        self.outcomes.update(later.outcomes)
 
 
 def _same(stored: Any, recomputed: Any) -> bool:
     if isinstance(stored, float) and isinstance(recomputed, float):
         return abs(stored - recomputed) <= 1e-9 * max(1.0, abs(recomputed))
     return bool(stored == recomputed)
+
+
+class Part(NamedTuple):
+    """A piece of a round that can be replayed without the others, in about a second or less."""
+
+    key: Any
+    """What the method needs to find it. It is small, and is pickled."""
+    size: int = 1
+
+
+class RoundReplayer(Protocol):
+    """Replays one round under one recipe, a part at a time. Each process of a replay makes its own."""
+
+    counted: str
+    """What the sizes of its parts count, such as "Positions"."""
+
+    def parts(self) -> Sequence[Part]:
+        """All of the round, in the order in which differences are to be listed."""
+
+    def replay(self, key: Any, report: Replayed) -> None:
+        """Recomputes one part's decisions into `report`."""
 
 
 class Asked(Exclusions):
@@ -161,6 +192,9 @@ class Extras(Protocol):
 
     def round_of(self, connection: Connection, unit_id: int) -> int:
         """The id of the round that has this unit."""
+
+    def round_replayer(self, connection: Connection, stored: Round, recipe: Any) -> RoundReplayer:
+        """With this, a whole round is replayed in parts, on several cores, and not by `replay_round`."""
 
     def dataset_hash(self, connection: Connection, stored: Round) -> str:
         """Hashes the round's stored training data. A replay compares this with the recorded hash."""

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +12,13 @@ from sqlalchemy import Connection
 from lineal.db.rounds import Round, branch, get_experiment, round_on_branch, rounds_of, unfinished_round
 from lineal.db.sessions import turn_off_jit
 from lineal.lineage.method import LISTED, Difference, Replayed, extras_of, lineage_of
+from lineal.lineage.replay_workers import ReplayWorkers
 from lineal.methods.errors import InputError
 from lineal.recipes.base import Recipe
 from lineal.recipes.keys import flatten, within
 from lineal.recipes.loading import revise_recipe
 from lineal.workspace.database import reading
+from lineal.workspace.progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -88,9 +91,23 @@ def _round_of_unit(connection: Connection, recipe: Recipe, keyword: str, unit_id
     return method.round_of(connection, unit_id)
 
 
-def _replay_round(connection: Connection, stored: Round, recipe: Recipe, only: int | None) -> Replayed:
+def _replay_round(
+    connection: Connection, stored: Round, overrides: dict[str, Any], only: int | None, workers: ReplayWorkers
+) -> Replayed:
     report = Replayed()
-    lineage_of(recipe).replay_round(connection, stored, recipe, report, only)
+    recipe = revise_recipe(stored.stored_recipe, overrides) if overrides else stored.recipe
+    method = lineage_of(recipe)
+    if only is not None or not hasattr(method, "round_replayer"):
+        method.replay_round(connection, stored, recipe, report, only)
+        return report
+    replayer = method.round_replayer(connection, stored, recipe)
+    parts = replayer.parts()
+    with progress(
+        f"{replayer.counted} of round {stored.number}", sum(part.size for part in parts)
+    ) as advance:
+        for part, found in zip(parts, workers.reports(replayer, parts, stored, overrides), strict=True):
+            report.add(found)
+            advance(part.size)
     return report
 
 
@@ -111,20 +128,27 @@ def replay(
     trajectory: int | None = None,
     unit: int | None = None,
     overrides: Mapping[str, Any] | None = None,
+    workers: int | None = None,
 ) -> Replay:
     """Replays every round that the experiment made or inherited, or one round, merge or trajectory.
 
     `unit` is the id of whatever kind of row the method replays alone, as `merge` and `trajectory` are.
     With `overrides`, which map dotted recipe keys to values, it replays the head's branch twice: as it was,
     and with them. Nothing is ever written.
+
+    A replay that takes more than a few seconds uses up to `workers` processes, by default one for each core.
+    They import your own method or rule from its file, and would miss what you have changed in memory. So a
+    round that names one stays in this process unless you give `workers`.
     """
+    if workers is not None and workers < 1:
+        raise InputError(f"The number of workers must be at least 1, not {workers}.")
     if sum(choice is not None for choice in (round_number, round_id, merge, trajectory, unit)) > 1:
         raise InputError("Choose one of a round's number, a round's id, a merge, a trajectory and a unit.")
     overrides = flatten(overrides or {})
     units = {"merge": merge, "trajectory": trajectory, "unit": unit}
     keyword = next((name for name, given in units.items() if given is not None), "unit")
     only = units[keyword]
-    with reading() as connection:
+    with reading() as connection, closing(ReplayWorkers(connection, workers)) as pool:
         turn_off_jit(connection)
         recipe = revise_recipe(get_experiment(connection, experiment).recipe, overrides)
         _refuse_unused_keys(recipe, overrides)
@@ -142,11 +166,11 @@ def replay(
                     item.rules_version,
                     recipe.RULES_VERSION,
                 )
-            own.append(_replay_round(connection, item, item.recipe, only))
+            own.append(_replay_round(connection, item, {}, only, pool))
             if only is None:
                 _check_hash(connection, item, own[-1])
             differs = variation != item.recipe
-            others.append(_replay_round(connection, item, variation, only) if differs else Replayed())
+            others.append(_replay_round(connection, item, overrides, only, pool) if differs else Replayed())
     return _summed(experiment, overrides, chosen, own, others)
 
 

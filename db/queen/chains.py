@@ -1,11 +1,12 @@
 """Reads a round's roots a page at a time, each with its children, claims, merge and example."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, Row, text
 
+from lineal.db.bulk import integers
 from lineal.db.queen.decisions import Values
 from lineal.db.queen.samples import count_samples
 
@@ -38,9 +39,11 @@ def _rows(connection: Connection, table: str, column: str, ids: Sequence[int]) -
     # OFFSET 0 keeps this an index probe for each id. With stale statistics, = ANY would scan the table.
     query = f"""SELECT t.* FROM unnest(CAST(:ids AS bigint[])) AS wanted(id),
                 LATERAL (SELECT * FROM {table} t WHERE t.{column} = wanted.id OFFSET 0) t"""
-    return (
-        [dict(row) for row in connection.execute(text(query), {"ids": list(ids)}).mappings()] if ids else []
-    )
+    if not ids:
+        return []
+    found = connection.execute(text(query), {"ids": integers(ids)})
+    names = tuple(found.keys())
+    return [dict(zip(names, row, strict=True)) for row in found.all()]
 
 
 def read_chains(connection: Connection, sample_ids: Sequence[int]) -> list[Chain]:
@@ -72,12 +75,15 @@ LATERAL (SELECT id FROM samples s WHERE (s.round_id, s.purpose, s.number) = (:ro
 """)
 
 
-def round_pages(connection: Connection, round_id: int) -> Iterator[list[Chain]]:
-    for first in range(0, count_samples(connection, round_id, "roots"), PAGE):
-        ids = connection.scalars(
-            _SAMPLES, {"round": round_id, "first": first, "last": first + PAGE - 1}
-        ).all()
-        yield read_chains(connection, ids)
+def round_pages(connection: Connection, round_id: int) -> list[range]:
+    """The numbers of the round's sampled positions, a page at a time."""
+    numbers = range(count_samples(connection, round_id, "roots"))
+    return [numbers[first : first + PAGE] for first in numbers[::PAGE]]
+
+
+def read_page(connection: Connection, round_id: int, page: range) -> list[Chain]:
+    ids = connection.scalars(_SAMPLES, {"round": round_id, "first": page[0], "last": page[-1]}).all()
+    return read_chains(connection, ids)
 
 
 def stray_examples(connection: Connection, round_id: int) -> Sequence[Row[int, int, int]]:

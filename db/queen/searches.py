@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from sqlalchemy import Connection, select, text
 from sqlalchemy.dialects.postgresql import insert
 
+from lineal.db.bulk import integers
 from lineal.db.queen.tables import engines
 from lineal.db.tables import components
 from lineal.methods.queen.scores import Line, Lines, Score, Search
@@ -33,7 +34,8 @@ def engine_of(connection: Connection, round_id: int) -> int | None:
 # OFFSET 0 keeps this an index probe for each search, also while the table's statistics are stale.
 _READ = text("""
 SELECT wanted.place, l.cp, l.mate, l.moves
-FROM unnest(CAST(:positions AS text[]), CAST(:nodes AS int[]), CAST(:lines AS smallint[]))
+FROM ROWS FROM (json_array_elements_text(CAST(:positions AS json)), unnest(CAST(:nodes AS int[])),
+                unnest(CAST(:lines AS smallint[])))
          WITH ORDINALITY AS wanted(position, nodes, lines, place),
      LATERAL (SELECT * FROM engine_lines l
               WHERE (l.position, l.nodes, l.lines, l.engine_id)
@@ -47,10 +49,10 @@ def read_searches(connection: Connection, engine_id: int, searches: Iterable[Sea
     """Those of the `canonical` searches that are stored."""
     if not (wanted := list(dict.fromkeys(searches))):
         return {}
-    positions, nodes, lines = map(list, zip(*wanted, strict=True))
+    positions, nodes, lines = zip(*wanted, strict=True)
     found: dict[Search, Lines] = {}
-    values = {"positions": positions, "nodes": nodes, "lines": lines, "engine": engine_id}
-    for place, cp, mate, moves in connection.execute(_READ, values):
+    values = {"positions": json.dumps(positions), "nodes": integers(nodes), "lines": integers(lines)}
+    for place, cp, mate, moves in connection.execute(_READ, values | {"engine": engine_id}).all():
         search = wanted[place - 1]
         found[search] = (*found.get(search, ()), Line(Score(cp, mate), tuple(moves.split())))
     return found

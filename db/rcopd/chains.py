@@ -154,23 +154,35 @@ def read_chains(
     return found
 
 
-def training_batches(connection: Connection, round_id: int) -> Iterator[list[StoredChain]]:
+def _batch_numbers(connection: Connection, round_id: int) -> Sequence[int]:
     numbers = select(chains.c.batch).filter_by(round_id=round_id, split="train").distinct().order_by("batch")
-    for number in connection.scalars(numbers).all():
-        yield read_chains(connection, round_id=round_id, split="train", batch=number)
+    return connection.scalars(numbers).all()
 
 
-def chain_pages(connection: Connection, round_id: int, only: int | None) -> Iterator[list[StoredChain]]:
-    """Each training batch whole, then the held-out chains a few at a time. With `only`, just that chain's."""
-    if only is not None:
-        [found] = read_chains(connection, id=only)
-        yield read_chains(connection, update_id=found.row.update_id) if found.row.update_id else [found]
-        return
-    yield from training_batches(connection, round_id)
+def training_batches(connection: Connection, round_id: int) -> Iterator[list[StoredChain]]:
+    for number in _batch_numbers(connection, round_id):
+        yield read_page(connection, round_id, number)
+
+
+def chain_pages(connection: Connection, round_id: int) -> list[int | Sequence[int]]:
+    """The number of each training batch, then the ids of the held-out chains, a few at a time."""
     held_out = select(chains.c.id).filter_by(round_id=round_id, update_id=None).order_by("id")
     ids = connection.scalars(held_out).all()
-    for start in range(0, len(ids), _HELD_OUT_PAGE):
-        yield read_chains(connection, chains.c.id.in_(ids[start : start + _HELD_OUT_PAGE]))
+    some = (ids[start : start + _HELD_OUT_PAGE] for start in range(0, len(ids), _HELD_OUT_PAGE))
+    return [*_batch_numbers(connection, round_id), *some]
+
+
+def read_page(connection: Connection, round_id: int, page: int | Sequence[int]) -> list[StoredChain]:
+    """`page` is one of `chain_pages`."""
+    if isinstance(page, int):
+        return read_chains(connection, round_id=round_id, split="train", batch=page)
+    return read_chains(connection, chains.c.id.in_(page))
+
+
+def batch_of(connection: Connection, chain_id: int) -> list[StoredChain]:
+    """The chain with the others of its update, or alone if it is held out."""
+    [found] = read_chains(connection, id=chain_id)
+    return read_chains(connection, update_id=found.row.update_id) if found.row.update_id else [found]
 
 
 def chains_hash(connection: Connection, round_id: int) -> str:

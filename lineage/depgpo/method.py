@@ -12,7 +12,7 @@ from lineal.db.rounds import Round
 from lineal.lineage.depgpo.demonstrations import passed_attempts
 from lineal.lineage.depgpo.export import examples_of, samples_of, write_atif
 from lineal.lineage.depgpo.impact import find_leaks, find_uses
-from lineal.lineage.depgpo.replay import replay_round
+from lineal.lineage.depgpo.replay import DepGPOReplayer, replay_round
 from lineal.lineage.method import ExportFormat
 from lineal.lineage.policy.exclusions import excluded_contents, pin_exclusions
 
@@ -29,6 +29,7 @@ __all__ = [
     "write_atif",
 ]
 
+round_replayer = DepGPOReplayer
 UNIT = "trajectory"
 REPLAYABLE = ("credit", "algorithm")
 SEARCHES_PHRASES = False

@@ -15,7 +15,7 @@ from lineal.db.depgpo.trajectories import (
 )
 from lineal.db.policy.trajectories import read_hashes, trajectory_hash
 from lineal.db.rounds import Round
-from lineal.lineage.method import Replayed
+from lineal.lineage.method import Part, Replayed
 from lineal.methods.depgpo.groups import JudgedGroup, judge_group
 from lineal.methods.errors import InputError
 from lineal.methods.policy.attempts import NoHindsight
@@ -30,35 +30,55 @@ def replay_round(
     connection: Connection, stored: Round, recipe: DepGPORecipe, report: Replayed, only: int | None = None
 ) -> None:
     """`only` is a trajectory's id. Its advantage still takes its whole group into account."""
-    batches = (
-        sampled_groups(connection, stored.id) if only is None else [[_its_group(connection, stored, only)]]
-    )
-    changed = difference(stored.recipe.model_dump(mode="json"), recipe.model_dump(mode="json"))
-    resampled = not all(within(key, _REPLAYABLE) for key in changed)
-    rule = recipe.load_advantage_rule()
-    for groups in batches:
-        found = read_groups(connection, [group.id for group in groups])
-        for group in groups:
-            members = found.get(group.id, [])
-            draw = group.draw if group.split == "train" else None
-            if stored.of_import:  # Its groups count as the last draw, since none can be replaced.
-                draw = recipe.algorithm.resolved.redraws
-            sampled = [one.trajectory for one in members]
-            try:
-                judged = judge_group(
-                    sampled, draw, recipe.credit, recipe.algorithm, rule, stored.rules_version
-                )
-            except NoHindsight:
-                _report_unscored(group, recipe, report, varied=bool(changed))
-                continue
-            _compare_trajectories(connection, members, judged, report, only)
-            _compare_tokens(
-                connection, [one for one in members if only in (None, one.id)], group.sha256, report
+    replayer = DepGPOReplayer(connection, stored, recipe)
+    if only is None:
+        for part in replayer.parts():
+            replayer.replay(part.key, report)
+    else:
+        replayer.replay([_its_group(connection, stored, only)], report, only)
+
+
+class DepGPOReplayer:
+    counted = "Groups"
+
+    def __init__(self, connection: Connection, stored: Round, recipe: DepGPORecipe) -> None:
+        self.connection = connection
+        self.round = stored
+        self.recipe = recipe
+        self.changed = difference(stored.recipe.model_dump(mode="json"), recipe.model_dump(mode="json"))
+        self.rule = recipe.load_advantage_rule()
+
+    def parts(self) -> list[Part]:
+        return [Part(groups, len(groups)) for groups in sampled_groups(self.connection, self.round.id)]
+
+    def replay(self, key: Sequence[Row[Any]], report: Replayed, only: int | None = None) -> None:
+        found = read_groups(self.connection, [group.id for group in key])
+        for group in key:
+            self._replay_group(group, found.get(group.id, []), report, only)
+
+    def _replay_group(
+        self, group: Row[Any], members: Sequence[StoredTrajectory], report: Replayed, only: int | None
+    ) -> None:
+        recipe = self.recipe
+        draw = group.draw if group.split == "train" else None
+        if self.round.of_import:  # Its groups count as the last draw, since none can be replaced.
+            draw = recipe.algorithm.resolved.redraws
+        sampled = [one.trajectory for one in members]
+        try:
+            judged = judge_group(
+                sampled, draw, recipe.credit, recipe.algorithm, self.rule, self.round.rules_version
             )
-            if only is None:
-                _compare_group(group, judged, report)
-            if resampled:
-                report.needs_evidence += len(members) if only is None else 1
+        except NoHindsight:
+            _report_unscored(group, recipe, report, varied=bool(self.changed))
+            return
+        _compare_trajectories(self.connection, members, judged, report, only)
+        _compare_tokens(
+            self.connection, [one for one in members if only in (None, one.id)], group.sha256, report
+        )
+        if only is None:
+            _compare_group(group, judged, report)
+        if not all(within(key, _REPLAYABLE) for key in self.changed):
+            report.needs_evidence += len(members) if only is None else 1
 
 
 def _report_unscored(group: Row[Any], recipe: DepGPORecipe, report: Replayed, *, varied: bool) -> None:

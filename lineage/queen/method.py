@@ -9,7 +9,7 @@ from lineal.lineage.method import ExportFormat
 from lineal.lineage.queen.exclusions import excluded_contents, pin_exclusions
 from lineal.lineage.queen.export import examples_of, pgn_games, samples_of
 from lineal.lineage.queen.impact import find_leaks, find_uses
-from lineal.lineage.queen.replay import REPLAYABLE, UNIT, replay_round, round_of
+from lineal.lineage.queen.replay import REPLAYABLE, UNIT, QueenReplayer, replay_round, round_of
 from lineal.methods.hashing import content_hash
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "samples_of",
 ]
 
+round_replayer = QueenReplayer
 FORMATS = {"pgn": ExportFormat("pgn_games", "games", "Queen's examples as annotated games.", ending="\n\n")}
 
 

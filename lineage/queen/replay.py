@@ -12,14 +12,13 @@ from sqlalchemy import Connection
 
 from lineal.db.bulk import storable
 from lineal.db.queen import decisions as values
-from lineal.db.queen.chains import Chain, StoredRoot, read_chains, round_pages, stray_examples
+from lineal.db.queen.chains import Chain, StoredRoot, read_chains, read_page, round_pages, stray_examples
 from lineal.db.queen.decisions import Values
 from lineal.db.queen.exclusions import off_limits
 from lineal.db.queen.provenance import root_of_merge
-from lineal.db.queen.samples import count_samples
 from lineal.db.queen.searches import canonical, engine_of, read_searches
 from lineal.db.rounds import Round
-from lineal.lineage.method import Replayed
+from lineal.lineage.method import Part, Replayed
 from lineal.methods.errors import InputError
 from lineal.methods.needs import Answered, Ask, Provider, Rule, settle
 from lineal.methods.queen.decisions import Decision
@@ -29,7 +28,6 @@ from lineal.methods.queen.rules import decide
 from lineal.methods.queen.scores import Lines, Search
 from lineal.recipes.keys import difference, within
 from lineal.recipes.queen import QueenRecipe
-from lineal.workspace.progress import progress
 
 UNIT = "merge"
 REPLAYABLE = ("rules", "merger", "teacher", "engine.nodes", "exclude.phrases")
@@ -58,29 +56,24 @@ def replay_round(
     connection: Connection, stored: Round, recipe: QueenRecipe, report: Replayed, only: int | None = None
 ) -> None:
     """`only` is a merge's id. Its root, that root's children and its example are replayed with it."""
-    if only is not None:
-        round_id, sample_id, root_id = root_of_merge(connection, only)
-        if round_id != stored.id:
-            raise InputError(f"Merge {only} is not of round {stored.number} of {stored.experiment}.")
-        _Replayer(connection, stored, recipe, report).alone(read_chains(connection, [sample_id])[0], root_id)
+    replayer = QueenReplayer(connection, stored, recipe)
+    if only is None:
+        for part in replayer.parts():
+            replayer.replay(part.key, report)
         return
-    replayer = _Replayer(connection, stored, recipe, report)
-    with progress(
-        f"Positions of round {stored.number}", count_samples(connection, stored.id, "roots")
-    ) as advance:
-        for chains in round_pages(connection, stored.id):
-            replayer.page(chains)
-            advance(len(chains))
-    for example_id, claimed, actual in stray_examples(connection, stored.id):
-        report.compare("examples", example_id, {"round_id": claimed}, {"round_id": actual})
+    round_id, sample_id, root_id = root_of_merge(connection, only)
+    if round_id != stored.id:
+        raise InputError(f"Merge {only} is not of round {stored.number} of {stored.experiment}.")
+    replayer.alone(read_chains(connection, [sample_id])[0], root_id, report)
 
 
-class _Replayer:
-    def __init__(self, connection: Connection, stored: Round, recipe: QueenRecipe, report: Replayed) -> None:
+class QueenReplayer:
+    counted = "Positions"
+
+    def __init__(self, connection: Connection, stored: Round, recipe: QueenRecipe) -> None:
         self.connection = connection
         self.round = stored
         self.recipe = recipe
-        self.report = report
         self.context = recipe.context(off_limits(connection, stored.id), stored.rules_version)
         self.seeding = None if stored.number else recipe.seeding_rule(stored.seed, self.context)
         self.engine_id = engine_of(connection, stored.id)
@@ -96,23 +89,38 @@ class _Replayer:
             assert isinstance(stored.recipe, QueenRecipe)
             self.same_chat_model &= same_schemas(stored.recipe.rules, recipe.rules)
 
-    def page(self, chains: list[Chain]) -> None:
+    def parts(self) -> list[Part]:
+        """The pages of positions, and last the search for examples that belong to none of them."""
+        return [
+            *(Part(page, len(page)) for page in round_pages(self.connection, self.round.id)),
+            Part(None, 0),
+        ]
+
+    def replay(self, key: range | None, report: Replayed) -> None:
+        if key is None:
+            for example_id, claimed, actual in stray_examples(self.connection, self.round.id):
+                report.compare("examples", example_id, {"round_id": claimed}, {"round_id": actual})
+            return
         visits = []
-        for chain in chains:
+        for chain in read_page(self.connection, self.round.id, key):
             if 0 in chain.roots:
                 visits.append(_Visit(chain, 0, chain.fen, chain.roots[0].row["text"], None))
             elif chain.roots or self.round.checkpoint_id is not None:
-                self.report.compare_row("samples", chain.sample_id, None, {}, "its root")
+                report.compare_row("samples", chain.sample_id, None, {}, "its root")
         while visits:
             decided = zip(visits, self._settle(visits), strict=True)
-            visits = [later for pair in decided if self._compare(*pair) and (later := self._follow(*pair))]
+            visits = [
+                later
+                for pair in decided
+                if self._compare(*pair, report) and (later := self._follow(*pair, report))
+            ]
 
-    def alone(self, chain: Chain, root_id: int) -> None:
+    def alone(self, chain: Chain, root_id: int, report: Replayed) -> None:
         [row] = [root.row for root in chain.roots.values() if root.row["id"] == root_id]
         visit = _Visit(chain, row["depth"], row["fen"], row["text"], row["from_child_id"])
         [decision] = self._settle([visit])
-        if self._compare(visit, decision):
-            self._follow(visit, decision)
+        if self._compare(visit, decision, report):
+            self._follow(visit, decision, report)
 
     def _rule(self, visit: _Visit) -> Rule[Decision | None]:
         try:
@@ -155,26 +163,26 @@ class _Replayer:
             return None
         return Answered(call["reply"], call["rejection"], call["id"])
 
-    def _lacks(self, table: str, row_id: int, what: str) -> None:
+    def _lacks(self, table: str, row_id: int, what: str, report: Replayed) -> None:
         """Missing evidence is expected under changed settings. Under the round's own it is a mismatch."""
         if self.varied:
-            self.report.needs_evidence += 1
+            report.needs_evidence += 1
         else:
-            self.report.compare_row(table, row_id, None, {}, what)
+            report.compare_row(table, row_id, None, {}, what)
 
-    def _compare(self, visit: _Visit, decision: Decision | None) -> bool:
+    def _compare(self, visit: _Visit, decision: Decision | None, report: Replayed) -> bool:
         row = visit.stored.row
         if decision is None:
-            self._lacks("roots", row["id"], "its evidence")
+            self._lacks("roots", row["id"], "its evidence", report)
             return False
         links = {"round_id": self.round.id, "from_child_id": visit.from_child_id}
-        self.report.compare("roots", row["id"], row, values.root_values(decision) | links)
+        report.compare("roots", row["id"], row, values.root_values(decision) | links)
         if row["outcome"] != decision.outcome:
-            self.report.outcomes[f"{row['outcome']} -> {decision.outcome}"] += 1
-        _compare_dependants(self.report, visit.stored, decision, self.round.id)
+            report.outcomes[f"{row['outcome']} -> {decision.outcome}"] += 1
+        _compare_dependants(report, visit.stored, decision, self.round.id)
         return True
 
-    def _follow(self, visit: _Visit, decision: Decision | None) -> _Visit | None:
+    def _follow(self, visit: _Visit, decision: Decision | None, report: Replayed) -> _Visit | None:
         """Returns the chain's next root. Stored roots that the decision does not reach are mismatches."""
         assert decision is not None
         if decision.recurse_into is not None:
@@ -183,12 +191,12 @@ class _Replayer:
             later = visit.chain.roots.get(visit.depth + 1)
             if later and (later.row["fen"] == child.fen or later.row["from_child_id"] == row.get("id")):
                 return _Visit(visit.chain, visit.depth + 1, child.fen, child.text, row.get("id"))
-            self._lacks("roots", visit.stored.row["id"], f"the root after {child.san}")
+            self._lacks("roots", visit.stored.row["id"], f"the root after {child.san}", report)
         for depth, root in sorted(visit.chain.roots.items()):
             if depth > visit.depth:
-                self.report.compare_row("roots", root.row["id"], root.row, None)
-                self.report.outcomes[f"{root.row['outcome']} -> never reached"] += 1
-                _compare_dependants(self.report, root, None, self.round.id)
+                report.compare_row("roots", root.row["id"], root.row, None)
+                report.outcomes[f"{root.row['outcome']} -> never reached"] += 1
+                _compare_dependants(report, root, None, self.round.id)
         return None
 
 

@@ -9,7 +9,7 @@ from lineal.db.rounds import Round
 from lineal.lineage.rcopd.contents import excluded_contents, pin_exclusions
 from lineal.lineage.rcopd.export import examples_of, samples_of
 from lineal.lineage.rcopd.impact import find_leaks, find_uses
-from lineal.lineage.rcopd.replay import replay_round
+from lineal.lineage.rcopd.replay import RCOPDReplayer, replay_round
 from lineal.lineage.rcopd.why import stored_chain
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "samples_of",
 ]
 
+round_replayer = RCOPDReplayer
 UNIT = "chain"
 REPLAYABLE = ("algorithm.name", "algorithm.repairs", "algorithm.prefix_weight")
 

@@ -10,13 +10,15 @@ from lineal.db.metrics import read_measurements
 from lineal.db.rcopd.chains import (
     StoredChain,
     accuracies,
+    batch_of,
     chain_pages,
+    read_page,
     reading_columns,
     span_columns,
 )
 from lineal.db.rounds import Round
 from lineal.db.training_runs import marked_shards
-from lineal.lineage.method import Replayed
+from lineal.lineage.method import Part, Replayed
 from lineal.methods.needs import Answered, Provider, settle
 from lineal.methods.rcopd.chains import (
     Continue,
@@ -131,18 +133,43 @@ def _compare_accuracies(connection: Connection, stored: Round, report: Replayed)
             report.compare("measurements", stored.id, measured[metric], derived)
 
 
+class RCOPDReplayer:
+    """Under the round's own recipe, missing evidence is a mismatch."""
+
+    counted = "Batches"
+
+    def __init__(self, connection: Connection, stored: Round, recipe: RCOPDRecipe) -> None:
+        self.connection = connection
+        self.round = stored
+        self.recipe = recipe
+        self.own = recipe == stored.recipe
+        self.weighed = marked_shards(connection, stored.id, "spans")
+
+    def parts(self) -> list[Part]:
+        """First the round's accuracies, then its chains."""
+        return [Part(None, 0), *map(Part, chain_pages(self.connection, self.round.id))]
+
+    def replay(self, key: int | Sequence[int] | None, report: Replayed) -> None:
+        if key is not None:
+            self.replay_batch(read_page(self.connection, self.round.id, key), report)
+        elif self.own:
+            _compare_accuracies(self.connection, self.round, report)
+
+    def replay_batch(self, batch: Sequence[StoredChain], report: Replayed, only: int | None = None) -> None:
+        first = batch[0].row
+        weighed = first.split == "train" and first.batch in self.weighed
+        if self.own and weighed:
+            wanted = {"chains": self.recipe.chains_per_update}
+            report.compare("updates", first.update_id, {"chains": len(batch)}, wanted)
+        _replay_batch(batch, self.recipe, self.own, report, only, weighed)
+
+
 def replay_round(
     connection: Connection, stored: Round, recipe: RCOPDRecipe, report: Replayed, only: int | None = None
 ) -> None:
-    """Under the round's own recipe, missing evidence is a mismatch."""
-    own = recipe == stored.recipe
-    if own and only is None:
-        _compare_accuracies(connection, stored, report)
-    weighed = marked_shards(connection, stored.id, "spans")
-    for batch in chain_pages(connection, stored.id, only):
-        first = batch[0].row
-        if own and first.split == "train" and first.batch in weighed:
-            report.compare(
-                "updates", first.update_id, {"chains": len(batch)}, {"chains": recipe.chains_per_update}
-            )
-        _replay_batch(batch, recipe, own, report, only, first.split == "train" and first.batch in weighed)
+    replayer = RCOPDReplayer(connection, stored, recipe)
+    if only is None:
+        for part in replayer.parts():
+            replayer.replay(part.key, report)
+    else:
+        replayer.replay_batch(batch_of(connection, only), report, only)

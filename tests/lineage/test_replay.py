@@ -157,6 +157,7 @@ def test_a_chat_reply_serves_only_the_prompt_and_model_that_it_answered(lineal, 
     [
         (["--set", "train.rate=0.1"], "No stored decision depends on train.rate"),
         (["--set", "rules.mistak=0.1"], "did you mean rules.mistake"),
+        (["--workers", 0], "at least 1"),
         (["--round", 9], "has no round 9"),
         (["--round-id", 10**30], "is not one of"),
         (["--merge", 10**30], "No merge has the id"),

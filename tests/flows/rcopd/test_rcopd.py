@@ -14,8 +14,10 @@ from lineal.db.rounds import branch, get_experiment
 from lineal.environments.problems.dials import diagnose_exactly, dial_problems
 from lineal.flows import rcopd as flow
 from lineal.flows.run import run
+from lineal.lineage import replay_workers
 from lineal.lineage.method import Replayed
 from lineal.lineage.rcopd.replay import replay_round
+from lineal.lineage.replay import replay
 from lineal.methods.errors import InputError
 from lineal.methods.hashing import derive_seed
 from lineal.methods.rcopd.problems import last_box
@@ -126,6 +128,14 @@ def test_a_replay_finds_missing_chains(smoke, split, table):
         connection.execute(text(f"DELETE FROM chains WHERE id IN ({gone})"))
         replay_round(connection, head, head.recipe, report)
     assert {one.table for one in report.differences} == {table}
+
+
+def test_workers_replay_it_as_one_process_does(smoke, monkeypatch, caplog):
+    monkeypatch.setattr(replay_workers, "ALONE_SECONDS", 0)
+    alone = replay(NAME, overrides={"algorithm.prefix_weight": 0.123}, workers=1)
+    assert alone.changed > 0
+    assert replay(NAME, overrides={"algorithm.prefix_weight": 0.123}, workers=2) == alone
+    assert "worker failed" not in caplog.text
 
 
 def test_why_and_the_page_mark_the_prefix_the_fault_and_the_repair(repaired, lineal, client):
