@@ -3,7 +3,8 @@
 A pool of positions is mined by the real rules, over made-up evidence: scores and lines are random, and the
 template teacher stands in for the model. A larger round goes through the pool again with another halfmove
 clock, which changes no decision, but gives the engine's results new keys. After `CLOCKS` passes the positions
-repeat.
+repeat. The rules cache how the last 4,096 moves, names and phrases are read. A pool of `POOL` positions has
+many times more, so that no root is remembered from the pass before.
 """
 
 import os
@@ -41,6 +42,7 @@ from lineal.workspace.services import down
 EXPERIMENT = "generated"
 RECIPE = QueenRecipe(method="queen")
 CLOCKS = 80
+POOL = 5000
 _POOL_CLOCK = 50  # A lower clock was reset by a capture or a pawn's move, and so is the same in every pass.
 _ENGINE = ("engine", content_hash("random scores"), "random scores")
 _SWITCHES = ("LINEAL_DATABASE_URL", "PREFECT_API_URL", "MLFLOW_TRACKING_URI", "LINEAL_STORE")
@@ -113,7 +115,10 @@ def _mine(fen: str) -> Mined:
 
 
 def mined_pool(positions: int) -> list[Mined]:
-    return [_mine(fen) for fen in islice(_positions(), positions)]
+    """They are shuffled, since neighbours from one game would have many sentences in common."""
+    fens = list(islice(_positions(), positions))
+    random.Random(0).shuffle(fens)
+    return [_mine(fen) for fen in fens]
 
 
 def _with_clock(mined: Mined, clock: int) -> Mined:
@@ -178,8 +183,9 @@ class GeneratedRound:
             chains = [(row.id, mined.chain) for row, mined in zip(rows, shard, strict=True)]
             write_decisions(connection, self.round.id, chains)
 
-    def close(self) -> None:
+    def close(self, dataset_hash: str) -> None:
         with database().begin() as connection:
+            set_round(connection, self.round.id, dataset_hash=dataset_hash)
             _close(connection, self.round)
 
 

@@ -1,11 +1,13 @@
 """How long questions take on a generated round of many roots. `ratio` is the worst time over its target.
 
 Each figure is a median, with warm caches. Commands are new processes, so their imports count. The baseline of
-a query is `SELECT 1`, and that of a command is a Python that does nothing.
+a query is `SELECT 1`, and that of a command is a Python that does nothing. `replay.py` times `why` and
+`status`.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -16,9 +18,8 @@ from pathlib import Path
 
 from sqlalchemy import text
 
-from benchmarks.generated_round import EXPERIMENT, mined_pool, private_workspace
-from benchmarks.growth import store
-from lineal.db.rounds import find_experiment
+from benchmarks.generated_round import EXPERIMENT, private_workspace
+from benchmarks.growth import store_once
 from lineal.workspace.database import reading
 
 TARGETS = {
@@ -26,9 +27,8 @@ TARGETS = {
     "round_funnel": 2.0,
     "import": 0.1,
     "help": 0.5,
-    "status": 1.5,
-    "why": 1.5,
 }
+LINEAL = ("-m", "lineal.cli.main")
 
 
 def median_seconds(action: Callable[[], object], repeats: int) -> float:
@@ -41,11 +41,15 @@ def median_seconds(action: Callable[[], object], repeats: int) -> float:
 
 
 def python(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-P", *map(str, arguments)], check=True, capture_output=True)
+    """The first call leaves Python's bytecode behind, as installing a wheel does."""
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    subprocess.run(
+        [sys.executable, "-P", *map(str, arguments)], env=variables, check=True, capture_output=True
+    )
 
 
 def measure(repeats: int) -> dict[str, float]:
-    rng, lineal = random.Random(0), ("-m", "lineal.cli.main")
+    rng = random.Random(0)
     with reading() as connection:
         last = connection.scalar(text("SELECT max(id) FROM examples"))
         one = text("SELECT * FROM example_provenance WHERE example_id = :id")
@@ -56,9 +60,7 @@ def measure(repeats: int) -> dict[str, float]:
             "round_funnel": lambda: connection.execute(funnel).all(),
             "bare_python": lambda: python("-c", "pass"),
             "import": lambda: python("-c", "import lineal"),
-            "help": lambda: python(*lineal, "--help"),
-            "status": lambda: python(*lineal, "status", EXPERIMENT),
-            "why": lambda: python(*lineal, "why", rng.randint(1, last)),
+            "help": lambda: python(*LINEAL, "--help"),
         }
         seconds = {name: median_seconds(action, repeats) for name, action in actions.items()}
         return {"roots": sum(row.roots for row in connection.execute(funnel)), **seconds}
@@ -66,15 +68,12 @@ def measure(repeats: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--home", type=Path, help="a workspace to keep, or one that `growth --home` kept")
+    parser.add_argument("--home", type=Path, help="a workspace to keep, or one that an earlier run kept")
     parser.add_argument("--roots", type=int, default=100_000, help="of the round to make, if there is none")
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
     with private_workspace(args.home):
-        with reading() as connection:
-            made = find_experiment(connection, EXPERIMENT)
-        if made is None:
-            store(mined_pool(200), args.roots)
+        store_once(args.roots)
         found = measure(args.repeats)
     ratio = max(found[name] / target for name, target in TARGETS.items())
     print(json.dumps({**found, "targets": TARGETS, "ratio": round(ratio, 3)}))
