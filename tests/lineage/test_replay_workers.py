@@ -98,7 +98,7 @@ def test_workers_do_not_see_what_was_committed_after_the_replay_began(queen, ans
 
 def test_a_rule_that_no_worker_can_import_is_replayed_all_the_same(queen, answered, monkeypatch, caplog):
     def terse(board, children, settings):
-        return template_merger(board, children, settings.model_copy(update={"line_plies": 1}))
+        return template_merger(board, children, settings.model_copy(update={"sentences": 0}))
 
     monkeypatch.setattr(sys.modules["__main__"], "terse", terse, raising=False)  # As in a notebook.
     overrides = {"merger.kind": "__main__:terse"}
@@ -115,7 +115,7 @@ def test_a_rule_that_was_changed_in_memory_is_not_left_to_workers(queen, answere
     monkeypatch.setattr(replay_workers, "usable_cores", lambda: 2)
     overrides = {"merger.kind": "adjustable:merge"}
     as_in_the_file = replay(queen, round_number=1, overrides=overrides, workers=1)
-    monkeypatch.setattr("adjustable.CHANGES", {"line_plies": 1})
+    monkeypatch.setattr("adjustable.CHANGES", {"sentences": 0})
     alone = replay(queen, round_number=1, overrides=overrides, workers=1)
     assert alone != as_in_the_file
     assert replay(queen, round_number=1, overrides=overrides) == alone
