@@ -37,6 +37,8 @@ def row_counts(name):
             if keys and table in tables and table not in reached:
                 key = min(keys, key=lambda key: (key.column.table is not rounds, key.parent.name))
                 reached[table] = key.parent.in_(select(key.column).where(reached[key.column.table]))
+        curves = metadata.tables["training_metrics"]
+        reached[curves] &= ~curves.c.name.startswith("system/")  # They are taken by the clock.
         return {
             table.name: connection.scalar(select(func.count()).select_from(table).where(own))
             for table, own in reached.items()

@@ -43,7 +43,8 @@ runs AS (SELECT t.*, c.id AS made FROM training_runs t JOIN own ON own.id = t.ro
          LEFT JOIN checkpoints c ON c.training_run_id = t.id)
 SELECT (SELECT count(*) FROM shards JOIN own ON own.id = round_id WHERE stage <> 'checks')
        + (SELECT count(made) FROM runs)
-       + (SELECT count(*) FROM training_metrics JOIN runs ON runs.id = training_run_id) AS stored,
+       + (SELECT count(*) FROM training_metrics m JOIN runs ON runs.id = training_run_id
+          WHERE NOT starts_with(m.name, 'system/')) AS stored,
        (SELECT holder FROM experiments WHERE name = :name),
        (SELECT max(number) FROM own WHERE state = 'running') AS round,
        (SELECT max(snapshot_step) FROM runs) AS snapshot,
