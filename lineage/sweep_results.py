@@ -98,14 +98,14 @@ def _same_items(runs: Sequence[_Measured], *, declared: bool) -> bool:
 def _mean(runs: Sequence[_Measured], *, declared: bool) -> Estimate:
     if not _same_items(runs, declared=declared):
         return Estimate(statistics.fmean(statistics.fmean(one.items.values()) for one in runs))
-    found = over_seeds_and_items([one.items for one in runs], wary=True)
+    found = over_seeds_and_items([one.items for one in runs])
     shares = all(one.suite is not None and 0 <= value <= 1 for one in runs for value in one.items.values())
     return within_bounds(found) if shares else found
 
 
 def judge_gaps(gaps: Sequence[Items], *, same_start: bool) -> tuple[Estimate, SweepVerdict]:
     """`gaps` has each seed's differences from the baseline, by item."""
-    change = over_seeds_and_items(gaps, wary=True)
+    change = over_seeds_and_items(gaps)
     cells = [value for gap in gaps for value in gap.values()]
     alike = math.isclose(min(cells), max(cells))
     if not any(cells):

@@ -65,11 +65,11 @@ def paired_difference(
     return _student(differences, confidence) if differences else None
 
 
-def over_seeds_and_items(runs: Sequence[Items], *, wary: bool = False) -> Estimate:
+def over_seeds_and_items(runs: Sequence[Items]) -> Estimate:
     """A 95% interval for new seeds on new items, from the variances between seeds and between items.
 
-    Satterthwaite's degrees of freedom make it too narrow where a few seeds vary far more than the items do.
-    The `wary` one is Banerjee's: it gives each variance its own t, and errs on the wide side in every case.
+    It is Banerjee's, which gives each variance its own t, and errs on the wide side. Satterthwaite's is too
+    narrow where a few seeds vary far more than the items do.
     """
     items = sorted(set.intersection(*map(set, runs)))
     by_seed = [statistics.fmean(run[item] for item in items) for run in runs]
@@ -78,16 +78,11 @@ def over_seeds_and_items(runs: Sequence[Items], *, wary: bool = False) -> Estima
         (statistics.variance(one) / len(one), len(one) - 1) for one in (by_seed, by_item) if len(one) > 1
     ]
     value = statistics.fmean(by_seed)
-    variance = sum(part for part, _ in parts)
-    if not variance:
+    if not any(part for part, _ in parts):
         return Estimate(value, count=len(items))
     from scipy.special import stdtrit  # Slow to import.
 
-    if wary:
-        half = math.sqrt(sum(float(stdtrit(free, 0.975)) ** 2 * part for part, free in parts))
-    else:
-        freedom = variance**2 / sum(part**2 / free for part, free in parts)
-        half = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    half = math.sqrt(sum(float(stdtrit(free, 0.975)) ** 2 * part for part, free in parts))
     return Estimate(value, value - half, value + half, len(items))
 
 

@@ -64,11 +64,11 @@ def test_the_interval_covers_the_truth_when_seeds_and_items_both_vary():
 
 
 @pytest.mark.parametrize("seeds", [2, 3])
-def test_the_wary_interval_covers_the_truth_when_a_few_seeds_dominate(seeds):
+def test_the_interval_covers_the_truth_when_a_few_seeds_dominate(seeds):
     rng, covered = random.Random(0), 0
     for _ in range(600):
         lucks = [rng.gauss(0, 0.1) for _ in range(seeds)]
         runs = [{str(item): luck + rng.gauss(0, 0.1) for item in range(20)} for luck in lucks]
-        found = over_seeds_and_items(runs, wary=True)
+        found = over_seeds_and_items(runs)
         covered += found.low < 0 < found.high
     assert 0.95 <= covered / 600 < 1
