@@ -23,7 +23,11 @@ class DepGPORecipe(TerminalRecipe):
     PAGES: ClassVar[str] = "lineal.web.depgpo.pages"
     RULES_VERSION: ClassVar[int] = RULES_VERSION
     EARLIER_RULES: ClassVar[tuple[int, ...]] = (1, 2)
-    EARLIER_DEFAULTS: ClassVar[dict[str, Any]] = {"credit.rules": "paper", "tasks.validation_share": 0}
+    EARLIER_DEFAULTS: ClassVar[dict[str, Any]] = {
+        "algorithm.blame": "weighted",
+        "credit.rules": "paper",
+        "tasks.validation_share": 0,
+    }
     LATER: ClassVar[tuple[str, ...]] = ("rollouts", "algorithm", "credit", "update")
     ADVANTAGE_RULES: ClassVar[dict[str, AdvantageRule]] = ADVANTAGE_RULES
     SHOWN: ClassVar[dict[str, str]] = METHOD.shown

@@ -1,4 +1,4 @@
-"""Why does DepGPO trail on long tasks? Shows where a failure's blame lands, and then changes that.
+"""Why does weighted blame fail on long tasks? Shows where a failure's blame lands, and then changes that.
 
 It uses the warm start and the tuning seeds of `studies/run depgpo`, and no test task. The first table is on
 groups that the warm start sampled. The second trains again, with one change at a time.
@@ -13,8 +13,6 @@ from typing import Any
 
 from lineal.flows.arms import run_arms
 from lineal.lineage.arms import Arm
-from lineal.methods.policy.algorithms import ObjectiveSettings
-from lineal.methods.policy.attempts import Attempt, standardise
 from lineal.recipes.keys import parse_settings
 from lineal.workspace.settings import current_workspace
 from studies.depgpo import PROTOCOLS, sampled, trained, warm_start
@@ -33,15 +31,6 @@ _TRAINING_TASKS = f"SELECT path FROM round_tasks WHERE split = 'train' AND round
 _OUTCOMES = f"""
 SELECT split_part(task, '-', 3), avg(reward) FROM trajectory_outcomes
 WHERE split = 'validation' AND round_number = 1 AND round_id IN ({ON_BRANCH}) GROUP BY 1 ORDER BY 1"""
-
-
-def flat_blame(group: Sequence[Attempt], settings: ObjectiveSettings) -> list[list[float]]:
-    """DepGPO's weights for an attempt that beat its group, and GRPO's for the others."""
-    values = standardise([attempt.reward for attempt in group], settings.epsilon)
-    return [
-        [step.weight * value if value > 0 else value for step in one.steps]
-        for one, value in zip(group, values, strict=True)
-    ]
 
 
 def _report_right_steps(sample: Arm) -> None:
@@ -96,11 +85,9 @@ def main(words: Sequence[str] | None = None) -> None:
     thorough = {"tasks.train": [str(_with_thorough_verifiers(warm, sample))], "tasks.validation_share": 0}
     arms = {
         "GRPO": runs("grpo"),
-        "DepGPO": runs("extended"),
+        "DepGPO, with weighted blame": runs("extended"),
         "... with verifiers that make every check": runs("extended", "thorough", thorough),
-        "... with a failure's blame spread evenly": runs(
-            "extended", "flat-blame", {"algorithm.advantage": "studies.blame:flat_blame"}
-        ),
+        "... with even blame": runs("even"),
         "... with no verifier filter": runs("extended", "no-filter", {"credit.verifier_filter": False}),
         "... with a floor of 0.5": runs("extended", "floor", {"credit.floor": 0.5}),
     }

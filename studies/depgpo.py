@@ -31,6 +31,10 @@ ALGORITHMS: dict[str, tuple[str, dict[str, Any]]] = {
         {"algorithm.name": "depgpo", "credit.rules": "paper", "credit.verifier_filter": False},
     ),
     "extended": ("DepGPO, extended rules", {"algorithm.name": "depgpo", "credit.rules": "extended"}),
+    "even": (
+        "DepGPO, extended rules, even blame",
+        {"algorithm.name": "depgpo", "credit.rules": "extended", "algorithm.blame": "even"},
+    ),
 }
 RIVALS = {
     "gigpo": "GiGPO",
@@ -63,7 +67,7 @@ class Protocol:
 PROTOCOLS = {
     "long": Protocol(
         recipe="depgpo-long",
-        algorithms=("grpo", "paper", "extended"),
+        algorithms=("grpo", "paper", "extended", "even"),
         rivals=2,
         rates=(5e-4, 1e-3, 2e-3),
         tuning_seeds=(101, 102),
@@ -81,8 +85,10 @@ PROTOCOLS = {
 
 
 def warm_start(name: str, recipe: str, settings: Mapping[str, Any]) -> Arm:
-    """It has no test tasks, and nor has a fork unless it asks for them."""
-    return Arm(name, recipe, {**settings, "generator.test": 0, "evaluation.splits": ["validation"]}, rounds=0)
+    """It has no test tasks and the paper's algorithm, and so has a fork unless it asks for others."""
+    own = {"generator.test": 0, "evaluation.splits": ["validation"]}
+    own |= {"algorithm.name": "depgpo", "algorithm.blame": "weighted"}
+    return Arm(name, recipe, {**settings, **own}, rounds=0)
 
 
 def sampled(warm: Arm, groups: int) -> Arm:

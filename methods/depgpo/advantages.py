@@ -28,9 +28,16 @@ class AlgorithmSettings(ObjectiveSettings):
 
 
 def dependency_advantages(group: Sequence[Attempt], settings: ObjectiveSettings) -> list[list[float]]:
-    """A(t) = w(t) · A: each step's weight, times its attempt's standardised reward."""
+    """A(t) = w(t) · A: each step's weight, times its attempt's standardised reward.
+
+    Under even blame, a negative A is not weighted. What reached the verifier of a failed attempt is often its
+    right part, and the fault lies in what is missing or was never checked.
+    """
     values = standardise([attempt.reward for attempt in group], settings.epsilon)
-    return [[step.weight * value for step in one.steps] for one, value in zip(group, values, strict=True)]
+    return [
+        [value if value < 0 and settings.blame == "even" else step.weight * value for step in one.steps]
+        for one, value in zip(group, values, strict=True)
+    ]
 
 
 ADVANTAGE_RULES: dict[str, AdvantageRule] = SHARED_RULES | {"dependency": dependency_advantages}

@@ -43,6 +43,7 @@ SHARED_ALGORITHMS = {
 
 RULE_KEYS = (
     "algorithm.epsilon",
+    "algorithm.blame",
     "algorithm.discount",
     "algorithm.step_share",
     "algorithm.normalisation",
@@ -83,6 +84,9 @@ class ObjectiveSettings(Settings):
     """What the `constant` aggregation divides a trajectory's summed token losses by."""
     epsilon: float = Field(1e-6, gt=0)
     """Added to a standard deviation before dividing by it."""
+    blame: Literal["even", "weighted"] = "even"
+    """How `dependency` spreads a negative advantage over the steps: `even`ly, or `weighted` as it does a
+    positive one, which is the paper's rule."""
     discount: float = Field(0.95, gt=0, le=1)
     """The factor by which a step's return discounts the reward, for each step that follows it (γ)."""
     step_share: float = Field(1.0, ge=0)
