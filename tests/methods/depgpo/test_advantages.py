@@ -48,6 +48,18 @@ def test_depgpo_scales_each_step_by_its_weight():
     assert advantages("depgpo", group)[0] == pytest.approx([0, 2, 2])
 
 
+def test_only_weighted_blame_punishes_a_right_write_that_a_failures_verifier_read():
+    """Both attempts write the same list. The failure's verifier stops there, before the step at fault."""
+    group = [attempt(1, "list", "copy", weights=[1, 1]), attempt(0, "list", "copy", weights=[2, 0])]
+
+    def paid_to_the_list(**more):
+        return sum(values[0] for values in advantages("depgpo", group, **more))
+
+    assert paid_to_the_list() == pytest.approx(0)
+    assert paid_to_the_list(blame="weighted") == pytest.approx(-(0.5**0.5))
+    assert advantages("depgpo", group)[1] == advantages("grpo", group)[1]
+
+
 @settings(derandomize=True, max_examples=60)
 @given(st.lists(st.tuples(st.floats(-5, 5), st.integers(0, 4)), min_size=1, max_size=8))
 def test_a_fallback_is_exactly_grpo(shapes):

@@ -3,7 +3,7 @@
 import pytest
 
 from lineal.methods.depgpo.credit import assign_credit
-from lineal.recipes.loading import load_recipe
+from lineal.recipes.loading import load_recipe, revise_recipe
 from tests.environments.terminal.making import play
 
 NOTES = "; ".join(f"echo '# note {number}' >> out.txt" for number in range(4))
@@ -62,3 +62,10 @@ def test_a_needed_step_keeps_weight_where_it_has_the_least_credit(tmp_path):
 def test_only_the_papers_recipe_keeps_the_papers_rules():
     names = ("depgpo-smoke", "depgpo-quick", "depgpo-study", "depgpo-paper")
     assert [load_recipe(name).credit.rules for name in names] == ["extended"] * 3 + ["paper"]
+    assert [load_recipe(name).algorithm.blame for name in names] == ["even"] * 3 + ["weighted"]
+
+
+def test_a_recipe_that_was_stored_without_the_key_keeps_weighted_blame():
+    stored = load_recipe("depgpo-smoke").model_dump(mode="json")
+    del stored["algorithm"]["blame"]
+    assert revise_recipe(stored).algorithm.blame == "weighted"

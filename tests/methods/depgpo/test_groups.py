@@ -29,7 +29,7 @@ def test_an_error_is_left_out_of_its_group_and_not_scored_zero():
     passed, broken, failed = judge([1, None, 0]).trajectories
     assert broken.advantages is None
     assert passed.advantages == pytest.approx([0, 4 / 3 * 0.5**0.5])
-    assert failed.advantages == pytest.approx([0, -4 / 3 * 0.5**0.5])
+    assert failed.advantages == pytest.approx([-(0.5**0.5)] * 2)
     assert judge([1, None, 1]).flat
     assert judge([None, None]).flat
 
