@@ -150,7 +150,7 @@ def _plot(path: Path, arms: Arms, start: Items, tested: Mapping[str, list[Items]
         reporting.curve(left, range(1, len(rewards) + 1), rewards, title, colour)
     left.set_xlabel("Update")
     left.xaxis.get_major_locator().set_params(integer=True)
-    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     ends = {title: within_bounds(over_seeds_and_items(runs)) for title, runs in tested.items()}
     reporting.shares(right, {"Warm start": mean(start), **ends}, ("grey", *plots.COLOURS))
     reporting.save(figure, path)
