@@ -158,7 +158,8 @@ def _its_round(connection: Connection, name: str, recipe: TerminalRecipe, pinned
     if this is None:
         return None
     keys = recipe_changes(this.stored_recipe, recipe)
-    changes = [describe({key: keys[key]}) for key in keys if not within(key, ("runner", "decoder"))]
+    harmless = ("runner", "decoder", "algorithm")  # An evaluation gives no advantage.
+    changes = [describe({key: keys[key]}) for key in keys if not within(key, harmless)]
     before = {role: identity for role, identity, _ in pinned_components(connection, this.id)}
     changes = changes or [f"its {role}" for role, identity, _ in pinned if before.get(role) != identity]
     if changes and stored_samples(connection, this.id):

@@ -13,6 +13,7 @@ from typing import Any
 
 from lineal.flows.arms import run_arms
 from lineal.lineage.arms import Arm
+from lineal.methods.errors import InputError
 from lineal.recipes.keys import parse_settings
 from lineal.workspace.settings import current_workspace
 from studies.depgpo import PROTOCOLS, sampled, trained, warm_start
@@ -58,7 +59,10 @@ def _with_thorough_verifiers(warm: Arm, sample: Arm) -> Path:
     folder = current_workspace().folder("studies") / f"{warm.name}-thorough"
     for (path,) in rows_of(_TRAINING_TASKS, [sample]):
         script = Path(shutil.copytree(path, folder / Path(path).name, dirs_exist_ok=True), "tests/test.sh")
-        text = script.read_text().replace("]] && [[", "]] || failed=1; [[")
+        text = script.read_text()
+        if "]] && [[" not in text or "]]\n}" not in text:
+            raise InputError(f"The verifier of {path} is no chain of checks, as those of the long tasks are.")
+        text = text.replace("]] && [[", "]] || failed=1; [[")
         script.write_text(text.replace("]]\n}", "]] && [[ ! $failed ]]\n}"))
     return folder
 

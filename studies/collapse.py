@@ -45,7 +45,7 @@ RULES = {
 WINDOW = 5
 """The updates whose rewards are averaged in one column."""
 _NORMS = f"SELECT avg(gradient_norm), max(gradient_norm) FROM updates WHERE round_id IN ({ON_BRANCH})"
-_ALGORITHM = AlgorithmSettings()
+_ALGORITHM = AlgorithmSettings(blame="weighted")
 
 Batch = list[tuple[Trajectory, Judged]]
 

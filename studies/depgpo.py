@@ -86,9 +86,9 @@ PROTOCOLS = {
 
 def warm_start(name: str, recipe: str, settings: Mapping[str, Any]) -> Arm:
     """It has no test tasks and the paper's algorithm, and so has a fork unless it asks for others."""
-    own = {"generator.test": 0, "evaluation.splits": ["validation"]}
-    own |= {"algorithm.name": "depgpo", "algorithm.blame": "weighted"}
-    return Arm(name, recipe, {**settings, **own}, rounds=0)
+    paper = {"algorithm.name": "depgpo", "algorithm.blame": "weighted"}
+    untested = {"generator.test": 0, "evaluation.splits": ["validation"]}
+    return Arm(name, recipe, {**paper, **settings, **untested}, rounds=0)
 
 
 def sampled(warm: Arm, groups: int) -> Arm:

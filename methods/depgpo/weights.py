@@ -1,4 +1,4 @@
-"""From step credits to factors, and from factors to the weights that multiply a trajectory's advantage."""
+"""From step credits to factors, and from factors to the weights that aim a trajectory's advantage."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -137,13 +137,16 @@ def sample_groups(claim: Claim, number: int, draw: Draw) -> None:
 
 def close_epoch(claim: Claim) -> str:
     """Warns if the credit made almost no difference, and returns the hash of what the epoch trained on."""
-    advantage = recipe_of(claim, DepGPORecipe).algorithm.resolved.advantage
+    algorithm = recipe_of(claim, DepGPORecipe).algorithm
     with reading() as connection:
-        share = credit_figures(connection, claim.round_id, None).get("redistributed_share", 0)
-        if advantage == "dependency" and share < LEAST_REDISTRIBUTED:
+        figures = credit_figures(connection, claim.round_id, None)
+        of_passes = algorithm.blame == "even" and "redistributed_if_rewarded" in figures
+        share = figures.get("redistributed_if_rewarded" if of_passes else "redistributed_share", 0)
+        if algorithm.resolved.advantage == "dependency" and share < LEAST_REDISTRIBUTED:
             log.warning(
-                "Credit was redistributed in %.0f%% of trajectories, so this epoch was as good as plain "
+                "Credit was redistributed in %.0f%% of %s, so this epoch was as good as plain "
                 "GRPO. The view credit_usage gives the reasons.",
                 100 * share,
+                "rewarded trajectories" if of_passes else "trajectories",
             )
         return epoch_hash(connection, claim.round_id)

@@ -107,7 +107,7 @@ def group(request: Request) -> Response:
         commands=commands,
         most_characters=side_by_side.MOST_CHARACTERS,
         longest=max((step + 1 for _, step in steps), default=0),
-        heaviest=max([1, *(step.weight or 0 for step in steps.values())]),
+        heaviest=max([1, *(abs(step.advantage or step.weight or 0) for step in steps.values())]),
     )
 
 

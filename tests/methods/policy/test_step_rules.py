@@ -174,7 +174,9 @@ def test_central_multiplies_gigpos_step_term_by_one_to_two():
             assert low - 1e-9 <= scaled - episode <= high + 1e-9
 
 
-@pytest.mark.parametrize("key", [key.removeprefix("algorithm.") for key in RULE_KEYS if key != "algorithm.blame"])
+@pytest.mark.parametrize(
+    "key", [key.removeprefix("algorithm.") for key in RULE_KEYS if key != "algorithm.blame"]
+)
 def test_each_key_of_the_rules_changes_one_of_them(key):
     value = {"normalisation": "mean_norm", "history": 0}.get(key, 0.5)
     assert any(paid(name, WORKED, **{key: value}) != paid(name, WORKED) for name in RULES)
