@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from lineal.lineage.arms import Arm, arm_state, check_jobs, refuse_stale
+from lineal.lineage.arms import Arm, arm_state, check_jobs, refuse_stale, restore_gate
 from lineal.methods.errors import RunError
 from lineal.workspace.console import console_notes
 from lineal.workspace.database import reopen_database
@@ -18,7 +18,13 @@ def try_arms(arms: Sequence[Arm], jobs: int = 1, name: str | None = None) -> dic
     reopen_database()
     for arm in arms:
         refuse_stale(arm)
-    if not (waiting := [arm for arm in arms if arm_state(arm) != "done"]):
+    waiting = []
+    for arm in arms:
+        if arm_state(arm) == "done":
+            restore_gate(arm)  # A kill may have come just before it.
+        else:
+            waiting.append(arm)
+    if not waiting:
         return {}
     # Prefect is slow to import, and keeps its log off the console only if it is imported in here.
     from lineal.flows.sweep_flow import run_sweep_flow

@@ -6,13 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from prefect import Flow, flow, get_client
+from prefect import Flow, State, flow, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.exceptions import ObjectAlreadyExists
 from prefect.runtime import deployment, flow_run
+from prefect.states import Cancelled
 
+from lineal.flows.flow_runs import Cancellation, cause_of
 from lineal.flows.reports import announcing_failure
 from lineal.flows.run import run
 from lineal.flows.session import prefect_session
@@ -45,11 +47,15 @@ def run_experiment(
     rounds: int | None = None,
     files: dict[str, list[str]] | None = None,
     overrides: dict[str, Any] | None = None,
-) -> None:
+) -> State[Any] | None:
     """Creates or continues an experiment, as `lineal run` does."""
     log_progress()
-    with announcing_failure(_experiment_name()):
-        masking_errors(run)(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+    try:
+        with announcing_failure(_experiment_name()):
+            masking_errors(run)(recipe, name=name, rounds=rounds, files=files, overrides=overrides)
+    except (Cancellation, KeyboardInterrupt) as stop:
+        return Cancelled(message=cause_of(stop))
+    return None
 
 
 def create_work_pool(pool: str = WORK_POOL) -> None:

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any, TypeVar, cast
 from uuid import UUID
 
@@ -123,6 +124,11 @@ class WatchedRun:
             )
         return cast(T, self._result)
 
+    def stop_if_cancelled(self) -> None:
+        """Interrupts the work, from inside it."""
+        if self._cancelled:
+            raise _CancelRequested(_CANCELLED)
+
     def _run(self, client: SyncPrefectClient) -> None:
         state = run_flow_sync(self._flow, self._create(client), self._parameters, return_type="state")
         assert isinstance(state, State)
@@ -174,9 +180,11 @@ class WatchedRun:
         counts = open_counts()
         ended = threading.Event()
 
-        def interrupt(*_: object) -> None:
-            if self._cancelled and not ended.is_set():
-                raise _CancelRequested(_CANCELLED)
+        def interrupt(number: int, frame: FrameType | None) -> None:
+            if not ended.is_set():
+                self.stop_if_cancelled()
+            if callable(before):  # It may be meant for a run around this one.
+                before(number, frame)
 
         def watch() -> None:
             if not ended.wait(WATCH_SECONDS):

@@ -28,6 +28,8 @@ from lineal.workspace.settings import current_workspace, masked
 
 log = logging.getLogger(__name__)
 
+SWEEP_TAG = "lineal-sweep:"
+"""What the tag of a sweep's flow run, and of all runs inside it, starts with."""
 _ACTIVE = [StateType.PENDING, StateType.RUNNING, StateType.CANCELLING]
 _BROKEN = [StateType.CRASHED, StateType.FAILED, StateType.CANCELLED]
 
@@ -110,7 +112,8 @@ def mark_crashed(experiment: Row[Any], own_tag: str | None = None) -> None:
         for flow_run in client.read_flow_runs(flow_run_filter=_in_states(tag, _ACTIVE)):
             client.set_flow_run_state(flow_run.id, state, force=True)
             log.info("The flow run '%s' had died, and is now marked as crashed", flow_run.name)
-            if flow_run.parent_task_run_id:  # The tick or deployed run around it was the same process.
+            # The tick or deployed run around it was the same process. A sweep may have outlived its worker.
+            if flow_run.parent_task_run_id and not any(one.startswith(SWEEP_TAG) for one in flow_run.tags):
                 with suppress(ObjectNotFound):
                     parent_id = client.read_task_run(flow_run.parent_task_run_id).flow_run_id
                     if parent_id and client.read_flow_run(parent_id).state_type in _ACTIVE:

@@ -226,6 +226,8 @@ def sweep(
                 faults.setdefault(arm.name, f"Its input changed while the sweep ran ({change}).")
             elif arm.parent in faults:
                 faults.setdefault(arm.name, f"Its round 0 is that of {arm.parent}, which failed.")
+            elif arm_state(arm) != "done":
+                faults.setdefault(arm.name, "It was deleted, renamed or rolled back while the sweep ran.")
         results = tabulate(layout.settings, layout.arms, metric, faults)
         path = path or current_workspace().folder("sweeps") / f"{name}.png"
         plot_differences(results, metric, path)

@@ -6,17 +6,19 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 
-from prefect import flow, tags, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.logging.handlers import APILogHandler
 
 from lineal.db.locks import sweeping
 from lineal.db.rounds import find_experiment
+from lineal.flows.flow_runs import WatchedRun
+from lineal.flows.reports import announce
 from lineal.flows.run import run
 from lineal.flows.runners import Call, LocalProcesses, Runner, WorkerLost
-from lineal.flows.session import mark_crashed, naming_outages, prefect_session
+from lineal.flows.session import SWEEP_TAG, mark_crashed, naming_outages, prefect_session
 from lineal.flows.watchdog import stopped_server, watching
-from lineal.lineage.arms import Arm, prepare_arm, rounds_made
+from lineal.lineage.arms import Arm, prepare_arm, restore_gate, rounds_made
 from lineal.methods.errors import LinealError, RunError
 from lineal.workspace.database import database, reading
 from lineal.workspace.settings import current_workspace, masked, masking_errors
@@ -54,6 +56,7 @@ def _run_arm(name: str, batch: _Batch, in_worker: bool) -> None:
     arm = batch.arms[name]
     with _off_the_console() if in_worker else nullcontext():
         run(name=name, rounds=arm.last_round, overrides=prepare_arm(arm), keep_recipe=True)
+    restore_gate(arm)
 
 
 def _cause(fault: Exception) -> str:
@@ -62,8 +65,7 @@ def _cause(fault: Exception) -> str:
     return masked(fault if isinstance(fault, LinealError) else f"{type(fault).__name__}: {fault}")
 
 
-@flow(name="sweep", persist_result=False, validate_parameters=False)
-def _sweep_flow(batch: _Batch, jobs: int) -> None:
+def _run_batch(batch: _Batch, jobs: int, watched: WatchedRun) -> None:
     """An arm waits only for the arm whose round 0 it shares."""
     runner = LocalProcesses(jobs) if jobs > 1 else Runner()
     waiting: deque[Call] = deque()
@@ -80,11 +82,14 @@ def _sweep_flow(batch: _Batch, jobs: int) -> None:
             queue(arm)
     try:
         for ended, ((name, *_), fault) in enumerate(runner.run(_run_arm, waiting), 1):
+            watched.stop_if_cancelled()  # An arm in this process takes the interruption for its own.
             if fault and stopped_server(current_workspace()):
                 raise fault  # The next arm would undo a `lineal down`.
             if fault:
                 batch.faults[name] = _cause(fault)
                 log.warning("%s failed: %s", name, batch.faults[name])
+                if isinstance(fault, WorkerLost):
+                    announce(name, None, RunError(batch.faults[name]))
             else:
                 log.info("%s is done (%d of %d)", name, ended, len(batch.arms))
             for arm in blocked:
@@ -100,12 +105,17 @@ def run_sweep_flow(name: str, arms: Sequence[Arm], jobs: int) -> dict[str, str]:
     """Returns why each arm that did not finish failed."""
     batch = _Batch(arms)
     with naming_outages(), sweeping(database(), name) as identity, prefect_session():
-        tag = f"lineal-sweep:{name}:{identity}"
+        tag = f"{SWEEP_TAG}{name}:{identity}"
         with reading() as connection:
             begun = next(filter(None, (find_experiment(connection, arm.name) for arm in arms)), None)
         if begun:
             mark_crashed(begun, tag)
-        with watching(current_workspace()), tags(tag), suppress(_ArmsFailed):
-            _sweep_flow.with_options(flow_run_name=f"sweep {name}")(batch, min(jobs, len(arms)))
+        watched = WatchedRun("sweep", f"sweep {name}", tag, name, None)
+        try:
+            with watching(current_workspace()), suppress(_ArmsFailed):
+                watched.run(lambda: _run_batch(batch, min(jobs, len(arms)), watched))
+        except KeyboardInterrupt:
+            log.info("The sweep was interrupted. Run the same command again to resume it.")
+            raise
         APILogHandler().flush()  # The caller may stop the server before Prefect's next batch is due.
     return batch.faults

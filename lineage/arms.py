@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection
 
-from lineal.db.experiments import check_name, create_experiment, recipe_changes
+from lineal.db.experiments import adopt_recipe, check_name, create_experiment, recipe_changes
 from lineal.db.rounds import Round, branch, find_experiment, get_experiment
 from lineal.lineage.fork import fork_first_round
 from lineal.lineage.notes import tag
 from lineal.methods.errors import InputError
 from lineal.recipes.base import Recipe
 from lineal.recipes.keys import describe, flatten, within
-from lineal.recipes.loading import load_recipe
+from lineal.recipes.loading import load_recipe, revise_recipe
 from lineal.workspace.database import database, has_database, reading
 
 ArmState = Literal["new", "unfinished", "done", "failed"]
@@ -35,9 +35,14 @@ class Arm:
     tags: tuple[str, ...] = ()
 
     @cached_property
-    def resolved(self) -> Recipe:
+    def written(self) -> Recipe:
         """The file is read once, so an edit while arms are running changes none of them."""
-        return load_recipe(self.recipe, {**self.settings, **NO_GATE})
+        return load_recipe(self.recipe, self.settings)
+
+    @cached_property
+    def resolved(self) -> Recipe:
+        """The recipe under which it runs."""
+        return revise_recipe(self.written.model_dump(mode="json"), NO_GATE)
 
     @property
     def last_round(self) -> int:
@@ -138,3 +143,15 @@ def prepare_arm(arm: Arm) -> dict[str, Any]:
         tag(arm.name, arm.tags)
     with reading() as connection:
         return operational_changes(get_experiment(connection, arm.name).recipe, recipe)
+
+
+def restore_gate(arm: Arm) -> None:
+    """Gives a finished arm its recipe's own gate, which then guards its later rounds and its forks."""
+    with database().begin() as connection:
+        stored = find_experiment(connection, arm.name)
+        if stored and any(stored.overrides.get(key) is False for key in NO_GATE):
+            written = flatten(arm.written.model_dump(mode="json"))
+            gate = {key: written[key] for key in NO_GATE}
+            asked = {key: gate[key] for key in flatten(arm.settings) if key in gate}
+            others = {key: value for key, value in stored.overrides.items() if key not in gate}
+            adopt_recipe(connection, stored, revise_recipe(stored.recipe, gate), others | asked)

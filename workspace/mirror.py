@@ -372,7 +372,9 @@ def _mirror_models(
     for tree, first in held if weights else ():
         with noting_fault(faults, first):
             update_copies(client, connection, tree.root_id, first, wanted)
-    _mirror_versions(client, connection, name, along, stored, copies)
+    aliases = _mirror_versions(client, connection, name, along, stored, copies)
+    if weights or not (held and wanted):
+        _set_aliases(client, name, aliases, ours={*map(_alias, checkpoint_names(connection))})
 
 
 def _mirror_versions(
@@ -382,11 +384,12 @@ def _mirror_versions(
     along: Sequence[Round],
     stored: Sequence[Row[Any]],
     copies: Mapping[int, str],
-) -> None:
+) -> dict[str, str]:
     """Registers each checkpoint, inherited ones too, as a version of a model named after the experiment.
 
     Versions are identified by their tags and never by their stored number, because users delete versions and
     MLflow numbers those of a recreated model from 1 again. `copies` has the weights' address, by round.
+    Returns the version that each alias should name.
     """
     if not client.search_registered_models(f"name = '{name}'"):
         client.create_registered_model(name, description=describe_model(name))
@@ -407,7 +410,7 @@ def _mirror_versions(
             wanted |= {_alias(label): version for label in (checkpoint.label, checkpoint.alias) if label}
             if checkpoint.id == along[-1].checkpoint_id:
                 wanted["head"] = version
-    _set_aliases(client, name, wanted, ours={*map(_alias, checkpoint_names(connection))})
+    return wanted
 
 
 def _describe(checkpoint: Row[Any], made_in: Round, copies: str | None, same: Sequence[ModelVersion]) -> str:

@@ -5,6 +5,7 @@ from uuid import uuid4
 import pytest
 from prefect import get_client
 from prefect.client.schemas import filters
+from prefect.states import Cancelling
 
 from lineal.flows.session import prefect_connection
 from tests import tiny
@@ -87,6 +88,47 @@ def test_a_killed_sweep_resumes_in_workers_to_the_same_table(calm, toy, lineal):
     assert figures(resumed) == figures(calm.found)
     assert flow_states(toy.name) == ["COMPLETED", "CRASHED"]
     assert "Resuming" in lineal("logs", listed[2]["name"]).stdout
+
+
+def test_a_fork_of_a_finished_arm_has_the_recipes_own_gate(calm, lineal, sql):
+    lineal("fork", f"{calm.name}-0.1-seed0", f"best-{calm.name}")
+    [row] = sql(f"SELECT recipe, overrides FROM experiments WHERE name = 'best-{calm.name}'")
+    assert row["recipe"]["gate"]["enabled"] and row["recipe"]["gate"]["collapse"]
+    assert not [key for key in row["overrides"] if key.startswith("gate")]
+
+
+def test_a_sweep_stops_when_it_is_cancelled_and_reports_an_arm_that_was_rolled_back_meanwhile(toy, lineal):
+    (hold := toy.signals / "hold-0.1-0").touch()
+    command = [*LINEAL, "sweep", toy.recipe, *map(str, GAINS), "--json"]
+
+    def held(meanwhile):
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+            try:
+                wait_for(lambda: (toy.signals / "holding").exists() or process.poll() is not None)
+                (toy.signals / "holding").unlink()
+                meanwhile()
+                printed = b"".join(process.communicate(timeout=120)).decode()
+            finally:
+                process.kill()
+        assert process.returncode == 1, printed
+        return printed
+
+    def cancel():
+        named = filters.FlowRunFilter(name=filters.FlowRunFilterName(any_=[f"sweep {toy.name}"]))
+        with prefect_connection(), get_client(sync_client=True) as client:
+            [run] = client.read_flow_runs(flow_run_filter=named)
+            assert run.deployment_id  # Prefect's pages offer Cancel only then.
+            client.set_flow_run_state(run.id, Cancelling())
+
+    def roll_back():
+        lineal("rollback", f"{toy.name}-0.0-seed0", "--to", 0)
+        hold.unlink()
+
+    assert "Cancelled in Prefect" in held(cancel) and flow_states(toy.name) == ["CANCELLED"]
+    listed = lineal("sweep", toy.recipe, *GAINS, "--dry-run", "--json").json["arms"]
+    assert [arm["state"] for arm in listed] == ["done", "done", "new", "unfinished", "new"]
+    printed = held(roll_back)
+    assert "rolled back while the sweep ran" in printed and '"incomplete"' in printed
 
 
 def test_arms_that_were_made_otherwise_are_refused(calm, lineal):

@@ -184,10 +184,13 @@ def shared_server(tmp_path):
 
 
 def test_a_shared_mlflow_holds_each_file_once_and_for_as_long_as_the_store(
-    shared_server, lineal, sql, tmp_path, caplog
+    shared_server, lineal, sql, tmp_path, caplog, monkeypatch
 ):
     toy = Toy(tmp_path)
     fork = f"{toy.name}-fork"
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
 
     def copies():
         return sorted(path.name for path in (tmp_path / "artifacts").rglob("weights/*"))
@@ -208,6 +211,13 @@ def test_a_shared_mlflow_holds_each_file_once_and_for_as_long_as_the_store(
         assert copies() == []
         with pytest.raises(MlflowException, match="has yet to copy them"):
             download(f"models:/{toy.name}@head")
+        mirror(toy.name)
+        loadable = download(f"models:/{toy.name}@head")
+        with monkeypatch.context() as patched:
+            patched.setattr("lineal.workspace.mirror.update_copies", interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                toy.run(2)
+        assert download(f"models:/{toy.name}@head") == loadable
         toy.run(2)
         lineal("fork", toy.name, fork, "--at", 0)
         lineal("run", "--name", fork, "--rounds", 1, "--set", "seed=1")
