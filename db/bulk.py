@@ -24,7 +24,8 @@ def integers(values: Iterable[int]) -> str:
 
 
 def driver(connection: Connection) -> psycopg.Connection[Any]:
-    return cast(psycopg.Connection[Any], connection.connection.driver_connection)
+    """A connection that holds a lock is detached from the pool, and then has no `driver_connection`."""
+    return cast(psycopg.Connection[Any], connection.connection.dbapi_connection)
 
 
 def reserve_ids(connection: Connection, table: Table, count: int) -> list[int]:

@@ -35,7 +35,8 @@ def test_queens_arms_need_steps():
 
 
 def test_each_algorithm_is_a_recipe_of_its_own():
-    recipes = [load_recipe("depgpo-study", settings) for _, settings in depgpo.ALGORITHMS.values()]
+    warm = depgpo.warm_start("study", "depgpo-study", {})
+    recipes = [depgpo.trained(warm, key, 1e-3, 1, {}).resolved for key in depgpo.ALGORITHMS]
     assert len({recipe.model_dump_json() for recipe in recipes}) == len(depgpo.ALGORITHMS)
 
 
