@@ -11,15 +11,9 @@ from typing import TYPE_CHECKING
 from lineal.db.mirror import trees
 from lineal.methods.errors import InputError, LinealError, Outage
 from lineal.workspace.database import database
-from lineal.workspace.mirror import (
-    describe_model,
-    find_run,
-    first_line,
-    mlflow_client,
-    model_versions,
-    noting_fault,
-    our_runs,
-)
+from lineal.workspace.mirror import first_line, mlflow_client, noting_fault
+from lineal.workspace.mirror_runs import find_run, our_runs
+from lineal.workspace.mirror_versions import describe_model, model_versions
 from lineal.workspace.mirror_weights import remove_copies, update_copies
 from lineal.workspace.mlflow_server import purge_runs
 from lineal.workspace.settings import current_workspace
