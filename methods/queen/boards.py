@@ -67,6 +67,22 @@ def _placement(board: chess.Board) -> str:
     return placement
 
 
+def _copy_position(source: chess.Board, target: chess.Board) -> None:
+    target.pawns = source.pawns
+    target.knights = source.knights
+    target.bishops = source.bishops
+    target.rooks = source.rooks
+    target.queens = source.queens
+    target.kings = source.kings
+    target.occupied = source.occupied
+    target.occupied_co = [source.occupied_co[chess.BLACK], source.occupied_co[chess.WHITE]]
+    target.turn = source.turn
+    target.castling_rights = source.castling_rights
+    target.ep_square = source.ep_square
+    target.halfmove_clock = source.halfmove_clock
+    target.fullmove_number = source.fullmove_number
+
+
 class Position(chess.Board):
     """A board that is never changed, and so can remember its FEN and the positions that follow from it.
 
@@ -92,19 +108,7 @@ class Position(chess.Board):
 
     def __init__(self, board: chess.Board) -> None:
         """The board's position, without the moves that led to it."""
-        self.pawns = board.pawns
-        self.knights = board.knights
-        self.bishops = board.bishops
-        self.rooks = board.rooks
-        self.queens = board.queens
-        self.kings = board.kings
-        self.occupied = board.occupied
-        self.occupied_co = [board.occupied_co[chess.BLACK], board.occupied_co[chess.WHITE]]
-        self.turn = board.turn
-        self.castling_rights = board.castling_rights
-        self.ep_square = board.ep_square
-        self.halfmove_clock = board.halfmove_clock
-        self.fullmove_number = board.fullmove_number
+        _copy_position(board, self)
         self._rights = board._rights if isinstance(board, Position) else board.clean_castling_rights()
         self._stack = []
         self._next = {}
@@ -114,19 +118,7 @@ class Position(chess.Board):
     def copy(self, *, stack: bool | int = True) -> chess.Board:  # type: ignore[override]
         """An ordinary board. It lists the moves that led here, but cannot take them back."""
         board = chess.Board(None)
-        board.pawns = self.pawns
-        board.knights = self.knights
-        board.bishops = self.bishops
-        board.rooks = self.rooks
-        board.queens = self.queens
-        board.kings = self.kings
-        board.occupied = self.occupied
-        board.occupied_co = [self.occupied_co[chess.BLACK], self.occupied_co[chess.WHITE]]
-        board.turn = self.turn
-        board.castling_rights = self.castling_rights
-        board.ep_square = self.ep_square
-        board.halfmove_clock = self.halfmove_clock
-        board.fullmove_number = self.fullmove_number
+        _copy_position(self, board)
         if stack:
             board.move_stack = self.move_stack[0 if stack is True else -stack :]
         return board
